@@ -1,0 +1,1 @@
+"""Turning tensors into measurements: snapshots, distances, module traces, sketches and recordings."""

@@ -1,0 +1,188 @@
+"""Starting a comparison: `compare`, `start` and `assert_parity`."""
+
+import dataclasses
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paritylab.capture.environment import versions
+from paritylab.differences import differing_fields, is_literal, options_shown
+from paritylab.engines.options import option, validate_options
+from paritylab.errors import RecipeError
+from paritylab.judge.tolerance import Tolerance, checked_tolerance, stored_rtols
+from paritylab.recipe import Recipe, check_runnable, stand_ins
+from paritylab.result import About, Result
+from paritylab.run import Run
+from paritylab.runner import torchrun
+from paritylab.runner.client import Workers
+from paritylab.runner.job import SIDES, Job
+from paritylab.runner.placement import Placement, gpu_count, place
+from paritylab.runner.shipping import shipped, with_repeatable_data
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a comparison is run, as opposed to what it trains."""
+
+    steps: int = option(20, "Optimizer steps", minimum=1)
+    tolerance: str | Tolerance = "auto"
+    device: str | torch.device = "auto"
+    stop_at_first: bool = option(False, "Stop at the first divergence")
+    deterministic: bool = option(True, "Ask torch for deterministic kernels")
+    timeout: float = option(300.0, "Seconds without progress after which a rank counts as hung", minimum=0.1)
+
+    def __post_init__(self) -> None:
+        validate_options(self)
+        object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
+
+
+def repeat_code(reference: Recipe, candidate: Recipe, settings: Settings, origin: str) -> str:
+    """`origin` is Python that sets `reference`."""
+    values = {name: getattr(candidate, name) for name in differing_fields(reference, candidate)}
+    changes = ", ".join(
+        f"{name}={value!r}" if is_literal(value) else f"{name}=your_{name}" for name, value in values.items()
+    )
+    engines = {type(engine) for recipe in (reference, candidate) for engine in recipe.engines}
+    names = sorted(kind.__name__ for kind in engines if kind.__module__.startswith("paritylab.engines"))
+    given = {
+        name: value for name, value in vars(settings).items() if name == "steps" or value != getattr(Settings, name)
+    }
+    if isinstance(limits := given.get("tolerance"), Tolerance):
+        given["tolerance"] = Tolerance(rtol=limits.rtol, atol=limits.atol)
+    call = ", ".join(f"{name}={str(value) if name == 'device' else value!r}" for name, value in given.items())
+    helpers = [name for name in ("Resume", "Tolerance") if f"{name}(" in changes + call + origin]
+    return "\n".join([
+        "import paritylab",
+        *([f"from paritylab import {', '.join(helpers)}"] if helpers else []),
+        *([f"from paritylab.engines import {', '.join(names)}"] if names else []),
+        "",
+        origin or "reference = ...  # your recipe",
+        f"candidate = reference.replace({changes})",
+        f"result = paritylab.compare(reference, candidate, {call})",
+    ])  # fmt: skip
+
+
+def _about(reference: Recipe, candidate: Recipe, settings: Settings, placement: Placement, code: str) -> About:
+    libraries = [engine.library for recipe in (reference, candidate) for engine in recipe.engines if engine.library]
+    labels = [*stand_ins(reference, placement.kind), *stand_ins(candidate, placement.kind)]
+    return About(
+        title=f"{candidate.engine!r} against {reference.engine!r}",
+        steps=settings.steps,
+        reference=options_shown(reference),
+        candidate=options_shown(candidate),
+        differing=differing_fields(reference, candidate),
+        environment={
+            "device": placement.kind,
+            "ranks": ", ".join(" + ".join(dict.fromkeys(devices)) for devices in placement.devices),
+            "backend": placement.backend or "none",
+            "threads per rank": str(placement.threads),
+            "deterministic": str(settings.deterministic),
+            **versions(libraries),
+        },
+        stand_ins=list(dict.fromkeys(labels)),
+        notes=list(placement.notes),
+        code=code,
+    )
+
+
+def _check(recipes: dict[str, Any], steps: int) -> None:
+    for side, recipe in recipes.items():
+        if not isinstance(recipe, Recipe):
+            raise RecipeError(f"The {side} must be a paritylab.Recipe, but is a {type(recipe).__name__}.")
+        if recipe.resume and recipe.resume.at >= steps:
+            raise RecipeError(f"The {side} resumes at step {recipe.resume.at}, which steps={steps} never reaches.")
+
+
+def launch(
+    reference: Recipe, candidate: Recipe, settings: Settings, code: str = "", tape: list[bytes] | None = None
+) -> Run:
+    """`code` repeats the run, where the caller knows more about the recipes than their fields tell."""
+    from paritylab.explaining import explain  # which launches runs in its turn
+
+    _check(dict(zip(SIDES, (reference, candidate))), settings.steps)
+    reference, candidate = both = with_repeatable_data((reference, candidate), settings.steps)
+    placement = place(both, settings.device, gpu_count())
+    if torchrun.inside_torchrun():
+        placement = torchrun.job_placement(placement.ranks, str(settings.device).lower(), gpu_count())
+    for recipe in both:
+        check_runnable(recipe, placement.kind)
+    recipes = {side: recipe.replace(data=()) for side, recipe in zip(SIDES, both)}
+    sources = dict(
+        zip(SIDES, [reference.data] if candidate.data is reference.data else [reference.data, candidate.data])
+    )
+    job = Job(
+        recipes={side: shipped(recipe, side, vars(recipe)) for side, recipe in recipes.items()},
+        data={side: shipped(data, side, {"data": data}) for side, data in sources.items()},
+        steps=settings.steps,
+        tolerance=settings.tolerance,
+        stop_at_first=settings.stop_at_first,
+        deterministic=settings.deterministic,
+        placement=placement,
+        timeout=settings.timeout,
+        directory=str(Path.cwd()),
+        environment=dict(os.environ),
+        import_path=list(map(str, sys.path)),
+        caller=os.getpid(),
+        tape=tape,
+    )
+    about = _about(reference, candidate, settings, placement, code or repeat_code(reference, candidate, settings, ""))
+    workers = torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job)
+    explainer = functools.partial(explain, reference, candidate, settings)
+    return Run(workers, about, settings.tolerance, stored_rtols(settings.tolerance), explainer)
+
+
+def start(
+    reference: Recipe,
+    candidate: Recipe,
+    steps: int = 20,
+    *,
+    tolerance: str | Tolerance = "auto",
+    device: str | torch.device = "auto",
+    stop_at_first: bool = False,
+    deterministic: bool = True,
+    timeout: float = 300.0,
+) -> Run:
+    """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await."""
+    settings = Settings(
+        steps=steps,
+        tolerance=tolerance,
+        device=device,
+        stop_at_first=stop_at_first,
+        deterministic=deterministic,
+        timeout=timeout,
+    )
+    return launch(reference, candidate, settings)
+
+
+def compare(
+    reference: Recipe, candidate: Recipe, steps: int = 20, *, progress: bool = False, **settings: Any
+) -> Result:
+    """Train both recipes side by side in worker processes, and judge the difference.
+
+    Args:
+        steps: Optimizer steps.
+        progress: Show a progress bar.
+        tolerance: "auto" (measured noise floors), "exact", "fp32", "tf32", "fp16", "bf16" or a Tolerance.
+        device: "auto", "cpu" or "cuda".
+        stop_at_first: End at the first divergence, not at the last step.
+        deterministic: Ask torch for deterministic kernels.
+        timeout: Seconds without progress after which a rank counts as hung.
+
+    Raises:
+        RecipeError: Before anything starts, if the recipes cannot run as given.
+        RunError: If a worker fails. Its `result` holds the steps that finished.
+    """
+    return start(reference, candidate, steps, **settings).wait(progress=progress)
+
+
+def assert_parity(reference: Recipe, candidate: Recipe, steps: int = 20, **settings: Any) -> Result:
+    """As `compare`, but raises AssertionError with the finding on "diverged" and on "inconclusive"."""
+    __tracebackhide__ = True
+    result = compare(reference, candidate, steps, **{"stop_at_first": True, **settings})
+    if not result.ok:
+        raise AssertionError(repr(result))
+    return result

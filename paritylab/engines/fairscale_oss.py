@@ -1,0 +1,91 @@
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from paritylab.engines.base import DistributedEngine, Setup, ShardedGradients, Wrapped
+from paritylab.engines.fairscale_import import fairscale_module
+from paritylab.engines.options import option
+from paritylab.engines.zero import ShardedOptimizerWrapped, constructor_arguments
+from paritylab.errors import RecipeError
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OSSEngine(DistributedEngine):
+    library = "fairscale"
+    shares_gpu = True
+
+    broadcast_fp16: bool = option(False, "Send updated parameters to the other ranks in fp16")
+
+    @property
+    def weight_format(self) -> str | None:
+        return "fp16" if self.broadcast_fp16 else None
+
+    def shard(self, template: Optimizer) -> Any:
+        groups, defaults = constructor_arguments(template)
+        return fairscale_module("optim").OSS(groups, type(template), broadcast_fp16=self.broadcast_fp16, **defaults)
+
+
+class _AdaScaleWrapped(ShardedOptimizerWrapped):
+    def __init__(self, module: nn.Module, optimizer: Optimizer, setup: Setup) -> None:
+        super().__init__(module, optimizer, setup)
+        self._adascale = fairscale_module("optim").AdaScale(optimizer, num_gradients_to_accumulate=setup.microbatches)
+
+    def step(self, scaler: Any) -> None:
+        self._adascale.step()
+
+    def metrics(self) -> dict[str, float]:
+        return {"adascale_gain": float(self._adascale.gain())}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FairScaleOSS(_OSSEngine):
+    """FairScale's sharded optimizer under torch's DistributedDataParallel."""
+
+    adascale: bool = option(False, "Multiply the learning rate by AdaScale's gain, which changes the training")
+
+    @property
+    def writable(self) -> bool:  # type: ignore[override]
+        return not self.adascale  # its running averages are out of the reader's sight
+
+    def check(self, device: str, precision: str) -> None:
+        super().check(device, precision)
+        if self.adascale and precision == "fp16":
+            raise RecipeError("AdaScale measures gradients before the loss scale is taken out. Use bf16 or fp32.")
+
+    def wrap(self, model: nn.Module, setup: Setup) -> Wrapped:
+        module = nn.parallel.DistributedDataParallel(model)
+        kind = _AdaScaleWrapped if self.adascale else ShardedOptimizerWrapped
+        return kind(module, self.shard(setup.make_optimizer(module)), setup)
+
+
+class _ShardedDDPWrapped(ShardedOptimizerWrapped, ShardedGradients):
+    def clip(self, max_norm: float) -> None:
+        self.optimizer.clip_grad_norm(max_norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FairScaleShardedDDP(_OSSEngine):
+    """FairScale's ShardedDataParallel with its sharded optimizer."""
+
+    shares_gpu = False  # gloo cannot reduce CUDA tensors to one rank
+
+    reduce_buffer_size: int = option(2**23, "Elements in a gradient bucket; 0 turns buckets off")
+    reduce_fp16: bool = option(False, "Reduce gradients in fp16; takes effect only with buckets off")
+    broadcast_buffers: bool = option(True, "Copy rank 0's buffers to all ranks before each forward pass")
+
+    @property
+    def reduce_format(self) -> str | None:
+        return "fp16" if self.reduce_fp16 and not self.reduce_buffer_size else None
+
+    def wrap(self, model: nn.Module, setup: Setup) -> Wrapped:
+        optimizer = self.shard(setup.make_optimizer(model))
+        module = fairscale_module("nn").ShardedDataParallel(
+            model,
+            optimizer,
+            broadcast_buffers=self.broadcast_buffers,
+            reduce_buffer_size=self.reduce_buffer_size,
+            reduce_fp16=self.reduce_fp16,
+        )
+        return _ShardedDDPWrapped(module, optimizer, setup)

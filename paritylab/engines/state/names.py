@@ -1,0 +1,30 @@
+"""Undoing what wrappers do to names."""
+
+import functools
+
+from torch import nn
+
+_WRAPPER_FRAGMENTS = {"_checkpoint_wrapped_module", "_fpw_module", "_fsdp_wrapped_module", "_orig_mod"}
+_ROOT_WRAPPERS = {"DistributedDataParallel", "ShardedDataParallel", "DeepSpeedEngine", "DataParallel"}
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` by class name, which needs no import of an optional library."""
+    return not _lineage(type(value)).isdisjoint(class_names)
+
+
+@functools.cache
+def _lineage(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
+@functools.lru_cache(maxsize=65536)
+def original_name(*parts: str) -> str:
+    return ".".join(piece for part in parts for piece in part.split(".") if piece and piece not in _WRAPPER_FRAGMENTS)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside any wrappers that put a prefix on every name."""
+    while is_a(module, "OptimizedModule", *_ROOT_WRAPPERS):
+        module = module._modules["_orig_mod" if is_a(module, "OptimizedModule") else "module"]  # type: ignore[assignment]
+    return module

@@ -1,0 +1,69 @@
+"""Faults to plant in a healthy recipe, to see what each looks like. They use only hooks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paritylab.errors import RecipeError
+from paritylab.recipe import Recipe
+
+
+def _noise(values: Tensor, share: float) -> None:
+    """Add noise at right angles to `values`, so that their slope stays 1."""
+    flat = values.reshape(-1)
+    noise = torch.randn(flat.shape, generator=torch.Generator().manual_seed(flat.numel())).to(flat)
+    noise -= flat * (noise @ flat) / (flat @ flat).clamp(min=1e-30)
+    values.add_((noise * share * flat.norm() / noise.norm().clamp(min=1e-30)).view_as(values))
+
+
+def _reverse(values: Tensor) -> None:
+    values.copy_(values.reshape(-1).flip(0).view_as(values))
+
+
+# Each edits one parameter on one rank: (the hook, the edit, the default size).
+_Edit = Callable[[Any, str, float], object]
+FAULTS: dict[str, tuple[str, _Edit, float]] = {
+    "scaled-gradient": ("after_backward", lambda run, name, size: run.gradient(name).mul_(size), 2.0),
+    "noisy-gradient": ("after_backward", lambda run, name, size: _noise(run.gradient(name), size), 0.1),
+    "zero-gradient": ("after_backward", lambda run, name, size: run.gradient(name).zero_(), 0.0),
+    "permuted-gradient": ("after_backward", lambda run, name, size: _reverse(run.gradient(name)), 0.0),
+    "nan-gradient": (
+        "after_backward",
+        lambda run, name, size: run.gradient(name).reshape(-1)[:1].fill_(torch.nan),
+        0.0,
+    ),
+    "last-rank-gradient": (
+        "after_backward",
+        lambda run, name, size: run.gradient(name).mul_(size if run.rank == run.world_size - 1 else 1),
+        2.0,
+    ),
+    "bf16-weights": ("after_step", lambda run, name, size: (p := run.parameter(name)).copy_(p.bfloat16()), 0.0),
+    "extra-decay": ("after_step", lambda run, name, size: run.parameter(name).mul_(1 - size), 1e-3),
+}
+
+
+def _middle_weight(run: Any) -> str:
+    """A default target that every model has."""
+    names = [name for name, piece in run._reader.parameters().items() if len(piece.region.shape) > 1]
+    return (names or list(run._reader.parameters()))[len(names) // 2]
+
+
+def plant(recipe: Recipe, fault: str, *, tensor: str | None = None, step: int = 0, size: float | None = None) -> Recipe:
+    """`recipe` with a fault in one parameter (by default a middle weight) from `step` on."""
+    key = str(fault).lower().replace("_", "-").replace(" ", "-")
+    if key not in FAULTS:
+        raise RecipeError(f"There is no fault {fault!r}. Choose one of {', '.join(FAULTS)}.")
+    hook, edit, default = FAULTS[key]
+    earlier = getattr(recipe.hooks, hook)
+
+    def planted(run: Any) -> None:
+        if earlier:
+            earlier(run)
+        if run.step >= step:
+            edit(run, tensor or _middle_weight(run), default if size is None else size)
+
+    planted.__name__ = f"planted {key}" + (f" in {tensor}" if tensor else "") + f" from step {step}"
+    return recipe.replace(hooks=dataclasses.replace(recipe.hooks, **{hook: planted}))

@@ -1,0 +1,47 @@
+"""Every constant that decides a verdict. docs/method.md explains them; changing one calls for a new scorecard."""
+
+# An error departs at this multiple of its measured floor.
+MARGIN = 8.0
+# Half-precision noise is dense, so the norm of a tensor's error varies little from step to step.
+HALF_MARGIN = 4.0
+# Smaller tensors have no reliable slope, and keep the full margin.
+MIN_ELEMENTS = 16
+# A loss whose gradients all agree must be this far out.
+LONE_LOSS_MARGIN = 64.0
+
+ORDINARY_TWINS = 2
+CONFIRMING_TWINS = 8
+WIDE_NUDGE = 8.0
+FLOOR_LIFETIME = 100
+# Floors are measured afresh when an error grows this much in one step, even below its limit.
+JUMP = 32.0
+
+# Half-precision outputs that agree this closely came from the same kernels.
+SAME_FORWARD = 1e-5
+# A tensor whose floor is this share of its norm is all noise.
+NOISE_SHARE = 0.2
+# A cleared error of this share of a tensor leaves the comparison inconclusive.
+DOUBTFUL_ERROR = 0.25
+# With a limit this wide, a missing or doubled gradient would pass.
+BLIND_LIMIT = 1.0
+# Near zero loss, two correct formulas differ by up to this many times the reference's own fp64 gap...
+FORMULA_SPREAD = 32.0
+# ...but by no more than the rounding of logits of this size.
+LOGIT_SIZE = 16.0
+
+# A pure scale: the slope is off by this many times the error that remains.
+PURE_SCALE = 30.0
+HALF_PURE_SCALE = 2.0
+# Slopes in half precision, in rounding units: for one step, and for the median of a window.
+HALF_SLOPE = 3.2
+WINDOW_SLOPE = 0.64
+# (steps, Student's t) at which a window of slopes is evidence.
+WINDOWS = ((10, 12.0), (20, 6.0))
+
+# Without anchoring.
+DRIFT_LIMIT = 0.1
+HALF_DRIFT_LIMIT = 0.3
+DRIFT_GROWTH = 4.0
+DRIFT_NOISE_SHARE = 1e-4
+DRIFT_PURE_SCALE = 10.0
+DRIFT_MIN_SCALE = 3e-4

@@ -1,0 +1,23 @@
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """What was compared, and where. Plain data only."""
+
+    title: str = ""
+    steps: int
+    """As asked for."""
+    reference: dict[str, str]
+    candidate: dict[str, str]
+    differing: list[str]
+    """The keys of `reference` and `candidate` whose values differ."""
+    environment: dict[str, str]
+    stand_ins: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    anchored: bool = False
+    coarsest_format: str = "fp32"
+    owners: dict[str, list[str]] = field(default_factory=dict)
+    """For each of the candidate's ranks, the parameters that it updates."""
+    code: str = ""
+    """Python, or a command, that repeats the comparison."""

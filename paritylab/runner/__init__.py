@@ -1,0 +1,1 @@
+"""Worker processes, the lockstep loop, anchoring and twins."""

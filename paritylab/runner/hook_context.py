@@ -1,0 +1,40 @@
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from paritylab.errors import RecipeError
+
+if TYPE_CHECKING:
+    from paritylab.runner.trainer import Trainer
+
+
+class HookContext:
+    """The `run` that a hook gets. Tensors are this rank's own parts, and editing them in place changes the run."""
+
+    def __init__(self, trainer: "Trainer", step: int) -> None:
+        self.step = step
+        self.rank = trainer.world.rank
+        self.world_size = trainer.engine.ranks
+        self.model: Any = trainer.model
+        self.wrapper: Any = trainer.wrapped.module
+        self.optimizer: Any = trainer.wrapped.optimizer
+        self.scheduler = trainer.scheduler
+        self.scaler = trainer.scaler
+        self._reader = trainer.wrapped.reader
+
+    def parameter(self, name: str) -> Tensor:
+        parameters = self._reader.parameters()
+        if name not in parameters:
+            raise RecipeError(f"The model has no parameter {name!r}. It has {', '.join(list(parameters)[:8])}, ...")
+        return parameters[name].values
+
+    def gradient(self, name: str) -> Tensor:
+        """Empty where this rank holds none of it."""
+        return self._part(self._reader.gradients(), name, name)
+
+    def state(self, name: str, key: str) -> Tensor:
+        """An entry of the optimizer's state. Empty where this rank holds none of it."""
+        return self._part(self._reader.optimizer_state(), f"{name}.{key}", name)
+
+    def _part(self, pieces: dict[str, Any], entry: str, name: str) -> Tensor:
+        return pieces[entry].values if entry in pieces else self.parameter(name).new_empty(0)

@@ -1,0 +1,47 @@
+"""Reading off two sides what the judge may know about them."""
+
+from paritylab.capture.snapshot import Start
+from paritylab.capture.trace import ROOT
+from paritylab.engines.precision import coarsest, format_of
+from paritylab.judge.terms import Terms
+from paritylab.runner.side import Side
+
+
+def _alike(ours: dict[str, str], theirs: dict[str, str]) -> frozenset[str]:
+    same = {name for name, kind in ours.items() if theirs.get(name) == kind}
+    return frozenset(name or ROOT for name in same if name.rpartition(".")[0] in same)
+
+
+def model_terms(reference: Start, candidate: Start) -> Terms:
+    """The part that never changes during a comparison."""
+    stored = (format_of(reference.state.tensors[key].dtype) for key in reference.state.keys("parameter"))
+    return Terms(
+        compute=coarsest(*stored),
+        same_optimizer=reference.optimizer == candidate.optimizer,
+        alike_modules=_alike(reference.module_kinds, candidate.module_kinds),
+    )
+
+
+def current_terms(model: Terms, reference: Side, candidate: Side) -> Terms:
+    sides = candidate, reference
+    lowered = [side.recipe.precision for side in sides if side.recipe.precision != "fp32"]
+    reduce = [side.engine.reduce_format for side in sides if side.engine.reduce_format not in (None, "fp32")]
+    clipping = [side.recipe.clip_norm is not None for side in sides]
+    return Terms(
+        compute=coarsest(*lowered, *(side.engine.compute_format for side in sides), model.compute),
+        reduce=coarsest(*reduce) if reduce else None,
+        weights=candidate.engine.weight_format or reference.engine.weight_format,
+        ranks=candidate.engine.data_ranks,
+        microbatches=candidate.recipe.microbatches,
+        reference_parts=reference.engine.data_ranks * reference.recipe.microbatches,
+        both_clip=all(clipping),
+        one_clips=any(clipping) and not all(clipping),
+        same_optimizer=model.same_optimizer,
+        alike_modules=model.alike_modules,
+    )
+
+
+def wrapper_prefix(names: list[str], other: list[str]) -> str:
+    """What a wrapper of the user's own has put before every name, so that `names` without it are `other`."""
+    prefix = min(names, key=len, default="").removesuffix(min(other, key=len, default=""))
+    return prefix if prefix.endswith(".") and {name.removeprefix(prefix) for name in names} == set(other) else ""

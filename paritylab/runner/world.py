@@ -1,0 +1,94 @@
+"""One rank's view of the job: its devices, the process groups, and messages between ranks."""
+
+import contextlib
+import datetime
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+# The supervisor decides when a rank has hung, and a pause may last any time.
+FOREVER = datetime.timedelta(days=30)
+_GROUPS_PER_BUILD = 1000
+
+
+class World:
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        devices: tuple[str, str],
+        scratch: Path,
+        report: Callable[[str, int, str], None] = lambda side, step, phase: None,
+    ) -> None:
+        self.rank, self.size, self.scratch = rank, size, scratch
+        self.device, self.second_device = map(torch.device, devices)
+        self._report = report
+        self.position = ("", 0, "start")
+        self._everyone = dist.group.WORLD if dist.is_initialized() else None
+        self._groups: dict[int, Any] = {size: self._everyone}
+        # A group of our own, so that a user's stray collective cannot pair up with one of ours.
+        self._messages = dist.new_group(backend="gloo", timeout=FOREVER) if size > 1 else None
+        self._on_device = size > 1 and "nccl" in str(dist.get_backend())
+        self._next_group = distributed_c10d._world.group_count
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def report(self, side: str, step: int, phase: str) -> None:
+        self.position = side, step, phase
+        self._report(side, step, phase)
+
+    def prepare_build(self, ranks: int | None) -> None:
+        """Every rank calls this before any of them builds a model on the first `ranks`."""
+        if self._everyone is None:
+            return
+        # Groups are named by a counter, which ranks that sit a build out would not advance.
+        self._next_group += _GROUPS_PER_BUILD
+        distributed_c10d._world.group_count = self._next_group
+        if ranks is not None and ranks not in self._groups:
+            self._groups[ranks] = dist.new_group(list(range(ranks)), timeout=FOREVER)
+
+    @contextlib.contextmanager
+    def narrowed(self, ranks: int | None) -> Iterator[None]:
+        """Make torch.distributed look like a job of `ranks` ranks; with None, like no distributed job at all."""
+        if self._everyone is None:
+            yield
+            return
+        distributed_c10d._update_default_pg(None if ranks is None else self._groups[ranks])
+        try:
+            yield
+        finally:
+            distributed_c10d._update_default_pg(self._everyone)
+
+    def share(self, value: Any) -> Any:
+        """The leader's `value`, on every rank."""
+        if self.size == 1:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, 0, self._messages, torch.device("cpu"))
+        return box[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, pickle.dumps(value, pickle.HIGHEST_PROTOCOL), self._messages)
+        return [value if rank == self.rank else pickle.loads(sent) for rank, sent in enumerate(gathered)]
+
+    @property
+    def transport_device(self) -> torch.device:
+        return self.device if self._on_device else torch.device("cpu")
+
+    def send(self, data: Tensor, rank: int) -> Any:
+        return dist.isend(data, rank, self._everyone if self._on_device else self._messages)
+
+    def receive(self, data: Tensor, rank: int) -> Any:
+        return dist.irecv(data, rank, self._everyone if self._on_device else self._messages)

@@ -1,0 +1,1 @@
+"""Plots, the lab, the HTML report and the magics."""
