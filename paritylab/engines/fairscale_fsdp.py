@@ -41,6 +41,7 @@ class _FairScaleFSDPWrapped(ShardedGradients):
 
     def load(self, folder: Path) -> None:
         state = torch.load(folder / f"rank{self.setup.rank}.pt", weights_only=True)
+        self.module._lazy_init()  # loading assumes that a forward pass has run
         self.module.load_local_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
 

@@ -151,10 +151,22 @@ class Diagnosis:
             signature = scaled if "equals" in scaled.cause or seen == -expected else UNKNOWN._replace(cause=values)
         return describe(self.step, LOSS, evidence, signature)
 
-    def _in_gradient(self, key: Key, limit: float, previous: Snapshot) -> Finding:
+    def _ratio_per_shard(self, departed: dict[Key, float]) -> Signature | None:
+        """A tensor that lies within one shard shows a single ratio; one that spans several tells more."""
+        spanning = [key for key in departed if len(self.candidate.shards.get(key, ())) > 1]
+        for key in spanning[:1]:
+            signature = signature_of(evidence_for(key, self.candidate, self.base, self.terms, limit=departed[key]))
+            if signature.name == "ratio per shard":
+                return signature._replace(cause=f"{signature.cause[:-1]}, in {key[1]}.")
+        return None
+
+    def _in_gradient(self, departed: dict[Key, float], previous: Snapshot) -> Finding:
+        key, limit = next(iter(departed.items()))
         more = {"limit": limit, "previous": previous.tensors.get(key), "parts": lambda: self._parts(key)}
         evidence = evidence_for(key, self.candidate, self.base, self.terms, **more)
         signature = signature_of(evidence)
+        if signature.name == "constant ratio":
+            signature = self._ratio_per_shard(departed) or signature
         if module := self.modules.first_recomputed_differently():
             cause = f"The forward pass agrees, but {module} gives another output when it is recomputed."
             signature = Signature("recomputed differently", cause)
@@ -181,7 +193,7 @@ class Diagnosis:
             if not self.detail.traces and not self.detail.other_weights:  # without traces, either may be the cause
                 return describe(self.step, key, evidence, self._split_signature())
             return describe(self.step, key, evidence, Signature("loss weight", cause))
-        return self._in_loss(limit) if key == LOSS else self._in_gradient(key, limit, previous)
+        return self._in_loss(limit) if key == LOSS else self._in_gradient(departed, previous)
 
     def explain_buffers(self, departed: dict[Key, float], previous: Snapshot) -> Finding:
         def evidence(key: Key) -> Evidence:

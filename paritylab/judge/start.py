@@ -16,6 +16,11 @@ from paritylab.judge.signatures import UNKNOWN, Signature, signature_of
 from paritylab.judge.terms import Terms
 
 
+_EARLY_STATE = (
+    "Look for state that only one side loads, or a get_state_dict before the first step, which takes a dummy one."
+)
+
+
 def listed(names: list[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
@@ -41,6 +46,22 @@ def _broken_tie(step: int, candidate: Start, reference: Start) -> Finding | None
         for alias, first in ours.ties.items():
             if {("parameter", alias), ("parameter", first)} <= theirs.state.tensors.keys():
                 return plain_finding(step, ("init", alias), Signature("broken tie", cause.format(first)), math.inf, 0)
+    return None
+
+
+def _early_state(step: int, candidate: Start, reference: Start, terms: Terms) -> Finding | None:
+    """Optimizer state that only one side starts with. All zeros is the same as none."""
+    ours, theirs = candidate.state, reference.state
+    for side, other in ((ours, theirs), (theirs, ours)) if terms.same_optimizer else ():
+        for key in side.keys("optimizer"):
+            if (
+                key not in other.tensors
+                and side.tensors[key].any()
+                and key[1].rpartition(".")[0] in other.parameter_names
+            ):
+                evidence = evidence_for(key, ours, theirs, terms)
+                signature = signature_of(evidence)._replace(advice=_EARLY_STATE)
+                return describe(step, ("init", key[1]), evidence, signature)
     return None
 
 
@@ -72,7 +93,9 @@ def judge_start(
     """The finding, if any, and whether the two starts are bit-identical."""
     _unmatched(candidate, reference, sheet)
     ours, theirs = candidate.state, reference.state
-    keys = [key for key in theirs.keys("parameter", "buffer") if key in ours.tensors]
+    keys = [
+        key for key in theirs.keys("parameter", "buffer", *["optimizer"] * terms.same_optimizer) if key in ours.tensors
+    ]
     gaps, ranks = worst_gaps(ours, theirs, keys, rtols=())
     error = relative(gaps.distance, gaps.norm)
     allowed = np.array([_allowed(key, ours, theirs, terms) for key in keys])
@@ -81,7 +104,7 @@ def judge_start(
     departed = (error > limit) | (allowed < 0)
     columns = {"drift": error, "error": error, "limit": limit, "norm": gaps.norm, "max_abs": gaps.peak}
     sheet.put([("init", name) for _, name in keys], departed=departed, rank=ranks, elements=gaps.count, **columns)
-    finding = _broken_tie(step, candidate, reference)
+    finding = _broken_tie(step, candidate, reference) or _early_state(step, candidate, reference, terms)
     if finding is None and departed.any():
         first, *rest = np.flatnonzero(departed)
         key, absolute = keys[first], limit[first] * gaps.norm[first]

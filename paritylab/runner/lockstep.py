@@ -25,7 +25,7 @@ from paritylab.runner.budget import check_fits
 from paritylab.runner.feed import Feed
 from paritylab.runner.job import SIDES, Event, Job, Ready, Stepped
 from paritylab.runner.memory import Memory
-from paritylab.runner.side import Side
+from paritylab.runner.side import Side, after_wrap
 from paritylab.runner.terms import current_terms, model_terms, wrapper_prefix
 from paritylab.runner.world import World
 from paritylab.runner.writing import Nudger
@@ -75,8 +75,8 @@ class Lockstep:
 
     def _begin(self) -> None:
         world, reference, candidate = self.world, self.reference, self.candidate
-        reference.begin(self._check_fits)
-        candidate.begin(lambda model: None)
+        reference.trainer = reference.build(reference.name, 0, self._check_fits)
+        candidate.trainer = candidate.build(candidate.name, 0)
         stream = world.share(reference.trainer and reference.trainer.streams[0])
         if candidate.trainer and candidate.recipe.seed == reference.recipe.seed:
             # Building a replacement layer draws random numbers too, and must not shift the dropout masks.
@@ -87,6 +87,8 @@ class Lockstep:
         names = world.share(names)
         reference.strip(wrapper_prefix(*names))
         candidate.strip(wrapper_prefix(*reversed(names)))
+        for side in (reference, candidate):
+            after_wrap(side.trainer, 0)
 
         ours, theirs = reference.start(reference.engine.ranks), candidate.start(reference.engine.ranks)
         reason = world.share(self._reason_not_to_anchor(ours, theirs) if world.leader else None)
@@ -104,7 +106,8 @@ class Lockstep:
         if not self.anchored:
             self.twin = Side("twin", reference.pickled, world)
             self.twin.prefix = reference.prefix
-            self.twin.begin(self._nudge, self._at_declared_precision)
+            self.twin.trainer = self.twin.build(self.twin.name, 0, self._nudge, self._at_declared_precision)
+            after_wrap(self.twin.trainer, 0)
 
     def _reason_not_to_anchor(self, reference: Start, candidate: Start) -> str:
         check_shapes(

@@ -49,10 +49,6 @@ class Side:
         trainer.wrapped.reader.prefix = self.prefix
         return trainer
 
-    def begin(self, adjust: Callable[[nn.Module], None], change: Callable[[Recipe], Recipe] | None = None) -> None:
-        self.trainer = self.build(self.name, 0, adjust, change)
-        after_wrap(self.trainer, 0)
-
     def strip(self, prefix: str) -> None:
         self.prefix = prefix
         if self.trainer:
@@ -120,7 +116,7 @@ class Side:
 def after_wrap(trainer: Trainer | None, step: int) -> None:
     if trainer:
         with trainer.running():
-            trainer.call("after_wrap", step)
+            trainer.call_on_stream("after_wrap", step, trainer.first_part)
 
 
 def attributes(trainer: Trainer) -> Attributes:

@@ -92,10 +92,22 @@ class Trainer:
             function(HookContext(self, step))
         return function is not None
 
+    def call_on_stream(self, hook: str, step: int, part: int) -> bool:
+        """For hooks that run between steps, when the generators hold the other side's state."""
+        if getattr(self.recipe.hooks, hook) is None:
+            return False
+        self.stream(part).install(self.world.device)
+        self.call(hook, step)
+        self.streams[part] = RandomStream.current(self.world.device)
+        return True
+
+    @property
+    def first_part(self) -> int:
+        return self.world.rank % self.engine.data_ranks * self.recipe.microbatches
+
     def own_parts(self, batch: Any) -> list[Part]:
         count = self.recipe.microbatches
-        first = self.world.rank % self.engine.data_ranks * count
-        return cut(self.recipe, batch, self.engine.data_ranks * count)[first : first + count]
+        return cut(self.recipe, batch, self.engine.data_ranks * count)[self.first_part :][:count]
 
     def stream(self, part: int) -> RandomStream:
         return self.streams.get(part) or RandomStream.seeded(self.recipe.seed + part, self.world.device)
@@ -103,7 +115,7 @@ class Trainer:
     def backward(self, step: int, parts: list[Part], precision: str, scale: float, tracer: Tracer | None) -> Share:
         """All forward and backward passes of a step. `scale` multiplies the loss, on top of any scaler's."""
         device, ranks = self.world.device, self.engine.data_ranks
-        if not self.call("zero_grad", step):
+        if not self.call_on_stream("zero_grad", step, parts[0].number):
             self.wrapped.zero_grad()
         loss_scale = self.scaler.get_scale() if self.scaler else 1.0
         self.traces, terms, used_random = [], [], False

@@ -1,0 +1,1 @@
+"""The scorecard's model families, faults and healthy pairs."""

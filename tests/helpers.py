@@ -1,0 +1,42 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from paritylab import Hooks
+
+ROOT = Path(__file__).parents[1]
+
+
+def where(result):
+    assert result.verdict == "diverged", result
+    return result.first.step, result.first.phase, result.first.tensor
+
+
+def hooked(recipe, **hooks):
+    return recipe.replace(hooks=Hooks(**hooks))
+
+
+def ranks_on(device):
+    """Two, unless NCCL would need more GPUs than there are."""
+    return 2 if device == "cpu" else min(2, torch.cuda.device_count())
+
+
+def torchrun(ranks):
+    local = ["--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *local]
+
+
+def free_port():
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run(*command, expect=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == expect, done.stdout[-3000:] + done.stderr[-5000:]
+    return done

@@ -1,0 +1,178 @@
+import pytest
+import torch
+from helpers import hooked, ranks_on, where
+from torch import nn
+
+from paritylab import RecipeError, Resume, RunError, compare
+from paritylab.engines import (
+    DDP,
+    FSDP1,
+    FSDP2,
+    DeepSpeed,
+    FairScaleFSDP,
+    FairScaleOffload,
+    FairScaleOSS,
+    FairScaleShardedDDP,
+    Plain,
+    TensorParallel,
+    ZeRO,
+)
+from paritylab.examples import convnet, gpt, mlp, plant
+
+PLAN = {"fc1": "colwise", "fc2": "rowwise"}
+MLP = mlp(width=16, rows=12).replace(
+    clip_norm=0.2, scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        DDP(world_size=3, gradient_as_bucket_view=True, find_unused_parameters=True),
+        DDP(reduce_dtype="fp16"),
+        DDP(reduce_dtype="bf16"),
+        ZeRO(parameters_as_bucket_view=True),
+        FSDP2(world_size=4, replicas=2),
+        FSDP2(reshard_after_forward=False, param_dtype="bf16"),
+        FSDP2(world_size=1, param_dtype="fp16", reduce_dtype="fp32"),
+        FSDP1(world_size=3),
+        FSDP1(use_orig_params=True, sharding_strategy="shard_grad_op"),
+        FSDP1(param_dtype="bf16"),
+        TensorParallel(plan=PLAN),
+        FairScaleOSS(broadcast_fp16=True),
+        FairScaleShardedDDP(reduce_buffer_size=0, reduce_fp16=True),
+        FairScaleFSDP(flatten_parameters=False, bucket_cap_mb=0),
+        FairScaleFSDP(mixed_precision=True, fp32_reduce_scatter=True),
+        FairScaleFSDP(mixed_precision=True, compute_dtype="bf16"),
+        FairScaleOffload(auto_shard=True, checkpoint_activation=True, num_microbatches=3),
+        DeepSpeed(stage=1),
+        DeepSpeed(stage=2, offload_optimizer=True),
+        DeepSpeed(stage=3, offload_optimizer=True, offload_param=True),
+    ],
+    ids=repr,
+)
+def test_options_are_clean_with_clipping_accumulation_and_a_scheduler(engine):
+    result = compare(MLP, MLP.replace(engine=engine, microbatches=2), 4, device="cpu")
+    assert result.verdict == "rounding", result
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [Plain(), DDP(), FSDP2(), FSDP1(offload=True), FairScaleFSDP(), FairScaleShardedDDP(reduce_buffer_size=0)],
+    ids=repr,
+)
+def test_fp16_with_a_scaler_is_rounding(engine):
+    assert compare(MLP, MLP.replace(engine=engine, precision="fp16"), 5, device="cpu").verdict == "rounding"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"checkpoint": "blocks.*"},
+        {"checkpoint": "blocks.*", "checkpoint_kind": "reentrant"},
+        {"checkpoint": "blocks.*", "checkpoint_kind": "fairscale"},
+        {"checkpoint": ["blocks.1"], "compile": "aot_eager"},
+        {"second_device": "blocks.1"},
+    ],
+    ids=str,
+)
+def test_recomputing_compiling_and_splitting_keep_dropout_in_step(change, device):
+    reference = gpt(width=16, context=8, dropout=0.1)
+    result = compare(reference, reference.replace(**change), 3, device=device)
+    assert result.ok, result
+
+
+def test_sync_batchnorm_matches_the_whole_batch_and_plain_batchnorm_does_not(device):
+    reference = convnet()
+    candidate = reference.replace(engine=DDP(world_size=2))
+    synced = compare(reference, candidate.replace(sync_batchnorm=True), 4, device=device)
+    assert synced.verdict == "rounding", synced
+    assert any("SyncBatchNorm" in label for label in synced.stand_ins) == (device == "cpu")
+    split = compare(reference, candidate, 2, device=device)
+    assert where(split) == (0, "forward", "block1.norm")
+    assert split.first.signature == "batch split"
+
+
+def test_declared_tf32_is_rounding_and_labelled_where_emulated(device):
+    result = compare(mlp(), mlp().replace(precision="tf32"), 4, device=device)
+    assert result.verdict == "rounding"
+    assert 1e-5 < result.table.query("step == 0 and phase == 'gradient'").drift.max() < 1e-2
+    assert any("emulated" in label for label in result.stand_ins) == (device == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (Plain(), ZeRO()),
+        (ZeRO(), Plain()),
+        (FairScaleOSS(), Plain()),
+        (Plain(), FairScaleOSS(world_size=3)),
+        (FSDP2(), FSDP2(world_size=3)),
+        (FSDP2(), Plain()),
+        (Plain(), FSDP1(use_orig_params=True)),
+        (FSDP1(), None),
+        (TensorParallel(plan=PLAN), None),
+        (FairScaleFSDP(), None),
+        (FairScaleOffload(), None),
+        (DeepSpeed(stage=2), None),
+    ],
+    ids=repr,
+)
+def test_resume_is_clean(before, after):
+    result = compare(MLP, MLP.replace(engine=before, resume=Resume(at=2, engine=after)), 4, device="cpu")
+    assert result.ok, result
+
+
+def test_resume_keeps_dropout_and_the_loss_scale_bit_for_bit():
+    reference = mlp(dropout=0.2).replace(engine=DDP(), precision="fp16")
+    assert compare(reference, reference.replace(resume=Resume(at=2)), 4, device="cpu").verdict == "identical"
+
+
+def test_resume_refuses_a_checkpoint_that_cannot_move():
+    with pytest.raises(RecipeError, match="only under the same engine"):
+        MLP.replace(engine=DeepSpeed(), resume=Resume(at=1, engine=Plain()))
+
+
+@pytest.mark.parametrize("engine", [ZeRO(), FSDP2(), TensorParallel(plan=PLAN), FairScaleOSS()], ids=repr)
+def test_a_sharded_reference_is_anchored(engine):
+    reference = MLP.replace(engine=engine)
+    assert compare(reference, MLP, 3, device="cpu").verdict == "rounding"
+    result = compare(reference, plant(MLP, "noisy-gradient", tensor="fc2.weight", step=2, size=1e-3), 3, device="cpu")
+    assert where(result) == (2, "gradient", "fc2.weight")
+
+
+def test_a_reference_that_cannot_be_written_is_judged_by_drift_and_says_so():
+    reference = MLP.replace(engine=FSDP1())
+    healthy = compare(reference, MLP, 6, device="cpu")
+    assert healthy.verdict == "rounding", healthy
+    assert "not anchored" in healthy.notes[0]
+    faulty = compare(reference, plant(MLP, "scaled-gradient", tensor="fc2.weight", step=3), 6, device="cpu")
+    assert where(faulty) == (3, "gradient", "fc2.weight")
+
+
+def test_ranks_that_own_nothing_are_named():
+    reference = MLP.replace(model=lambda: nn.Linear(16, 8))
+    result = compare(reference, reference.replace(engine=ZeRO(world_size=3)), 2, device="cpu")
+    assert result.ok
+    assert result.owners == {0: ["weight"], 1: ["bias"], 2: []}
+    assert result.notes == ["Candidate ranks that own no parameter, and so update nothing: 2."]
+
+
+def test_the_loss_sees_original_attributes_and_a_process_group_of_its_own_side(device):
+    def loss(model, batch):
+        assert isinstance(model, nn.Sequential) and model.head.out_features == 8
+        assert next(iter(dict(model.named_parameters()))) == "fc1.weight"
+        return MLP.loss(model, batch)
+
+    def alone(run):
+        assert not torch.distributed.is_initialized()
+
+    reference = MLP.replace(loss=loss)
+    candidate = reference.replace(engine=DDP(world_size=ranks_on(device)))
+    assert compare(hooked(reference, after_step=alone), candidate, 2, device=device).ok
+
+
+def test_offload_explains_what_it_needs_of_the_model():
+    recipe = MLP.replace(model=lambda: nn.Linear(16, 8))
+    with pytest.raises(RunError, match="auto_shard=True"):
+        compare(recipe, recipe.replace(engine=FairScaleOffload()), 1, device="cpu")
