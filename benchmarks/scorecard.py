@@ -46,7 +46,12 @@ def score_fault(fault, bed):
     )
     named = first is not None and first.signature == fault.signature
     scores = {"paritylab": first is not None, "exact": exact, "signature": named, "findings": len(result.findings)}
-    return {"as planted": exact and named, "summary": result.summary, **scores, **alarms}
+    return {
+        "as planted": exact and named,
+        "summary": " Then ".join([result.summary, *map(str, result.findings[1:])]),
+        **scores,
+        **alarms,
+    }
 
 
 def score_healthy(healthy, bed, most_steps=None):
@@ -79,7 +84,7 @@ def score(trial):
     except paritylab.ParityError as error:
         row = {"as planted": False, "summary": f"Error: {str(error)[-400:]}", "error": True}
     if not row["as planted"] or row.get("findings", 1) > 1:
-        print(f"{label(*trial)}\n    {row['summary']} [{row.get('findings', '')}]", flush=True)
+        print(f"{label(*trial)}\n    {row['summary']}", flush=True)
     about = {"kind": kind, "case": case.name, "family": bed.family.name, "held out": bed.family.held_out}
     return {**about, "precision": bed.precision, "optimizer": bed.optimizer, "seed": bed.seed, **row}
 

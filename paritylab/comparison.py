@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 import os
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from paritylab import engines
 from paritylab.capture.environment import versions
 from paritylab.differences import differing_fields, is_literal, options_shown
 from paritylab.engines.options import option, validate_options
@@ -40,30 +43,42 @@ class Settings:
         object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
 
 
-def repeat_code(reference: Recipe, candidate: Recipe, settings: Settings, origin: str) -> str:
-    """`origin` is Python that sets `reference`."""
-    values = {name: getattr(candidate, name) for name in differing_fields(reference, candidate)}
-    changes = ", ".join(
+def _arguments(values: dict[str, Any]) -> str:
+    return ", ".join(
         f"{name}={value!r}" if is_literal(value) else f"{name}=your_{name}" for name, value in values.items()
     )
-    engines = {type(engine) for recipe in (reference, candidate) for engine in recipe.engines}
-    names = sorted(kind.__name__ for kind in engines if kind.__module__.startswith("paritylab.engines"))
+
+
+def repeat_code(
+    reference: Recipe,
+    candidate: Recipe,
+    settings: Settings,
+    origin: str = "your_recipe",
+    changed: Sequence[str] = (),
+    fault: tuple[Any, ...] | None = None,
+) -> str:
+    """`origin` is an expression that gives the reference once the fields `changed` are set; `fault` is for `plant`."""
     given = {
         name: value for name, value in vars(settings).items() if name == "steps" or value != getattr(Settings, name)
     }
+    given |= {"device": str(settings.device)} if "device" in given else {}
     if isinstance(limits := given.get("tolerance"), Tolerance):
         given["tolerance"] = Tolerance(rtol=limits.rtol, atol=limits.atol)
-    call = ", ".join(f"{name}={str(value) if name == 'device' else value!r}" for name, value in given.items())
-    helpers = [name for name in ("Resume", "Tolerance") if f"{name}(" in changes + call + origin]
-    return "\n".join([
-        "import paritylab",
-        *([f"from paritylab import {', '.join(helpers)}"] if helpers else []),
-        *([f"from paritylab.engines import {', '.join(names)}"] if names else []),
-        "",
-        origin or "reference = ...  # your recipe",
-        f"candidate = reference.replace({changes})",
-        f"result = paritylab.compare(reference, candidate, {call})",
-    ])  # fmt: skip
+    replaced = f".replace({_arguments({name: getattr(reference, name) for name in changed})})" if changed else ""
+    changes = {name: getattr(candidate, name) for name in differing_fields(reference, candidate)}
+    lines = [f"reference = {origin}{replaced}", f"candidate = reference.replace({_arguments(changes)})"]
+    if fault:
+        lines.append(
+            f"candidate = examples.plant(candidate, {fault[0]!r}, {_arguments(dict(zip(('step', 'tensor'), fault[1:])))})"
+        )
+    lines.append(
+        f"result = paritylab.compare(reference, candidate, {', '.join(f'{k}={v!r}' for k, v in given.items())})"
+    )
+    body = "\n".join(lines)
+    offered = {"paritylab": ["Resume", "Tolerance", "examples"], "paritylab.engines": engines.__all__}
+    used = {module: [name for name in names if re.search(rf"\b{name}[(.]", body)] for module, names in offered.items()}
+    imports = [f"from {module} import {', '.join(names)}" for module, names in used.items() if names]
+    return "\n".join(["import paritylab", *imports, "", body])
 
 
 def _about(reference: Recipe, candidate: Recipe, settings: Settings, placement: Placement, code: str) -> About:
@@ -89,7 +104,7 @@ def _about(reference: Recipe, candidate: Recipe, settings: Settings, placement: 
     )
 
 
-def _check(recipes: dict[str, Any], steps: int) -> None:
+def check_recipes(recipes: dict[str, Any], steps: int) -> None:
     for side, recipe in recipes.items():
         if not isinstance(recipe, Recipe):
             raise RecipeError(f"The {side} must be a paritylab.Recipe, but is a {type(recipe).__name__}.")
@@ -103,7 +118,7 @@ def launch(
     """`code` repeats the run, where the caller knows more about the recipes than their fields tell."""
     from paritylab.explaining import explain  # which launches runs in its turn
 
-    _check(dict(zip(SIDES, (reference, candidate))), settings.steps)
+    check_recipes(dict(zip(SIDES, (reference, candidate))), settings.steps)
     reference, candidate = both = with_repeatable_data((reference, candidate), settings.steps)
     placement = place(both, settings.device, gpu_count())
     if torchrun.inside_torchrun():
@@ -129,7 +144,7 @@ def launch(
         caller=os.getpid(),
         tape=tape,
     )
-    about = _about(reference, candidate, settings, placement, code or repeat_code(reference, candidate, settings, ""))
+    about = _about(reference, candidate, settings, placement, code or repeat_code(reference, candidate, settings))
     workers = torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job)
     explainer = functools.partial(explain, reference, candidate, settings)
     return Run(workers, about, settings.tolerance, stored_rtols(settings.tolerance), explainer)

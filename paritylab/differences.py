@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from paritylab.engines import Engine
+from paritylab.engines import DDP, Engine, Plain
 from paritylab.recipe import Hooks, Recipe, Resume
 
 _RECIPE_FIELDS = tuple(field.name for field in dataclasses.fields(Recipe))
@@ -38,6 +38,14 @@ def _same(first: Any, second: Any) -> bool:
 
 def differing_fields(reference: Recipe, candidate: Recipe) -> list[str]:
     return [name for name in _RECIPE_FIELDS if not _same(getattr(reference, name), getattr(candidate, name))]
+
+
+def like_for_like(candidate: Recipe) -> dict[str, Any]:
+    """The fields with which a reference splits its batch as the candidate does, in the plainest way."""
+    ranks = candidate.engine.data_ranks
+    lenient = getattr(candidate.engine, "find_unused_parameters", False)
+    engine = DDP(world_size=ranks, find_unused_parameters=lenient) if ranks > 1 else Plain()
+    return {"engine": engine, "microbatches": candidate.microbatches, "sync_batchnorm": candidate.sync_batchnorm}
 
 
 def _plain_engine(reference: Engine, candidate: Engine) -> Engine:

@@ -2,10 +2,11 @@
 
 import asyncio
 import concurrent.futures
-import dataclasses
+import contextlib
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
@@ -13,9 +14,10 @@ from paritylab.errors import RunError
 from paritylab.judge.log import Log
 from paritylab.judge.tolerance import Tolerance
 from paritylab.result import About, Result
-from paritylab.runner.job import Event, Failed, Printed, Ready, Stepped
+from paritylab.runner.job import Event, Failed, Printed, Ready, Stepped, Warned
 
 _latest: list[Callable[[], Result]] = []
+_shown_warnings: dict[Any, Any] = {}
 
 
 def remember(result: Callable[[], Result]) -> None:
@@ -160,16 +162,13 @@ class Run:
     def _take(self, event: Event) -> None:
         if isinstance(event, Printed):
             sys.stdout.write(event.text)
+        elif isinstance(event, Warned):
+            with contextlib.suppress(Warning):  # a filter that raises must not end the run
+                warnings.warn_explicit(event.text, UserWarning, "paritylab worker", 0, registry=_shown_warnings)
         elif isinstance(event, Failed):
             self._end("failed", _explained(event))
         elif isinstance(event, Ready):
-            self._about = dataclasses.replace(
-                self._about,
-                anchored=event.anchored,
-                coarsest_format=event.coarsest_format,
-                owners={str(rank): names for rank, names in event.owners.items()},
-                environment=self._about.environment | ({"hardware": event.hardware} if event.hardware else {}),
-            )
+            self._about = self._about.updated(event.about)
         elif isinstance(event, Stepped):
             with self._lock:
                 if self.done:

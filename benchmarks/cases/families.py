@@ -27,9 +27,13 @@ class Gain(nn.Module):
         return x * self.table.to(x.dtype)
 
 
-class FeatureNorm(nn.BatchNorm1d):
+class FeatureNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.stats = nn.BatchNorm1d(width)
+
     def forward(self, x):
-        return super().forward(x.flatten(0, -2)).view_as(x)
+        return self.stats(x.flatten(0, -2)).view_as(x)
 
 
 class HalvedLinear(nn.Linear):
@@ -131,7 +135,7 @@ class Family:
     weight: str
     """A weight inside the core."""
     module: str
-    """A module inside the core, called once per pass."""
+    """A module inside the core, called once per pass, whose scale no later norm takes out."""
     first_cast: str
     """The first module whose weights autocast casts."""
     kinks: bool = False
@@ -197,7 +201,7 @@ FAMILIES = [
         convolutions,
         images,
         "block.core.conv.weight",
-        "block.core.conv",
+        "block.core.norm",
         "stem",
         True,
     ),

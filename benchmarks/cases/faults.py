@@ -424,7 +424,7 @@ def offload_copies_land_late_simulated(bed):
 @fault("applied twice", BF16)
 def recomputation_updates_batchnorm_again(bed):
     reference, candidate = bed.alike(batchnorm=True)
-    return Planted(reference, candidate.replace(checkpoint="norm"), 0, "buffer", ("norm.running_mean",))
+    return Planted(reference, candidate.replace(checkpoint="norm"), 0, "buffer", ("norm.stats.running_mean",))
 
 
 @fault("unknown")
@@ -432,13 +432,13 @@ def fairscale_updates_batchnorm_in_reverse_order(bed):
     twice = lambda model, batch: sum(cross_entropy(model, [tensor[half::2] for tensor in batch]) for half in (0, 1))
     reference = bed.recipe(batchnorm=True).replace(loss=twice)
     candidate = reference.replace(checkpoint="norm", checkpoint_kind="fairscale")
-    return Planted(reference, candidate, 0, "buffer", ("norm.running_mean",))
+    return Planted(reference, candidate, 0, "buffer", ("norm.stats.running_mean",))
 
 
 @fault("batch split", BF16)
 def batchnorm_with_a_split_batch(bed):
     reference, candidate = bed.alike(batchnorm=True)
-    return Planted(reference, candidate.replace(engine=DDP()), 0, "forward", ("norm",))
+    return Planted(reference, candidate.replace(engine=DDP()), 0, "forward", ("norm.stats",))
 
 
 @fault("not updated", BF16)

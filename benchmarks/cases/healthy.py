@@ -80,7 +80,7 @@ def near_zero_loss(bed):
         return (logits.logsumexp(-1) - logits.gather(1, batch[1].reshape(-1, 1))[:, 0]).mean()
 
     batch = bed.recipe(rows=2).data(0)
-    reference = with_optimizer(bed, "adamw", lr=1e-2).replace(data=lambda step: batch)
+    reference = with_optimizer(bed, "adamw", lr=2e-3).replace(data=lambda step: batch)
     return reference, reference.replace(loss=spelled_out)
 
 

@@ -1,6 +1,6 @@
 """Putting the ranks' pieces of a tensor together, and noticing replicas that disagree."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,12 @@ def _whole(holdings: list[Holding]) -> Tensor:
 
 def _summed(holdings: list[Holding]) -> Tensor:
     return holdings[0].values if len(holdings) == 1 else torch.stack([holding.values for holding in holdings]).sum(0)
+
+
+def in_model_order(keys: Collection[Key]) -> list[Key]:
+    """Ranks own optimizer state in no useful order; the model's order is the one that people read."""
+    position = {name: place for place, (phase, name) in enumerate(keys) if phase == "parameter"}
+    return sorted(keys, key=lambda key: position.get(key[1].rpartition(".")[0], -1) if key[0] == "optimizer" else -1)
 
 
 def add_to(snapshot: Snapshot, key: Key, holdings: list[Holding], sketched: bool = False) -> None:

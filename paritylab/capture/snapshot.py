@@ -28,14 +28,18 @@ class Snapshot:
     loss_scale: float = 1.0
     skipped: bool = False
     """The gradient scaler found an overflow, and the optimizer did not step."""
+    clipped_while_scaled: bool = False
     used_random: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     gradient_order: list[str] = field(default_factory=list)
     traces: list[Any] = field(default_factory=list)
     parameter_names: frozenset[str] = frozenset()
     number_keys: frozenset[str] = frozenset()
-    whole: frozenset[Key] = frozenset()
-    """In a recording, the tensors that are stored in full and not as sketches."""
+    full: "Snapshot | None" = None
+    """Only in a recording, where `tensors` are sketches: those that were also stored whole."""
+    shapes: dict[Key, tuple[int, ...]] = field(default_factory=dict)
+    digests: dict[Key, object] = field(default_factory=dict)
+    """Of the sketched tensors' bits, piece by piece."""
 
     @property
     def loss(self) -> float:

@@ -12,7 +12,7 @@ from paritylab.engines.modules import shard_units
 from paritylab.engines.options import DTYPES, HalfFormat, ReduceFormat, option
 from paritylab.errors import RecipeError
 
-UNITS_HELP = "Name patterns of the modules to shard on their own; by default the members of lists and sequences"
+UNITS_HELP = "Name patterns of the modules to shard on their own; by default the blocks in lists and sequences"
 
 
 class StateDictWrapped(Wrapped):

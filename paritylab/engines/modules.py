@@ -35,7 +35,7 @@ def matching(model: nn.Module, patterns: tuple[str, ...], field: str) -> dict[st
 
 
 def shard_units(model: nn.Module, patterns: tuple[str, ...] | None) -> dict[str, nn.Module]:
-    """The submodules to shard on their own. By default, the members of the outermost lists and sequences."""
+    """The submodules to shard on their own. By default, the blocks in the outermost lists and sequences."""
     if patterns is not None:
         return matching(model, patterns, "units")
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
@@ -52,5 +52,6 @@ def shard_units(model: nn.Module, patterns: tuple[str, ...] | None) -> dict[str,
         and isinstance(model.get_submodule(name.rpartition(".")[0]), sequences)
         and not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
         and not (isinstance(module, nn.Sequential) and len({type(member) for member in module}) == 1)
+        and any(module.children())  # a bare layer returns a view, which an in-place activation would cut off
         and stands_alone(module)
     })  # fmt: skip

@@ -18,6 +18,7 @@ HalfFormat = Literal["bf16", "fp16"]
 ReduceFormat = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FORMATS = {dtype: name for name, dtype in DTYPES.items()}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -59,6 +60,19 @@ class Option:
             if not isinstance(value, bool) and math.isfinite(number) and number >= (self.minimum or 0):
                 return number
         raise RecipeError(f"{owner}: {self.name} must be {self._accepted()}, but got {value!r}.")
+
+    def parsed(self, text: str) -> Any:
+        """The value that a flag or a text box spells. Text that spells none is left for `checked` to refuse."""
+        text = text.strip()
+        if self.optional and text.lower() in ("", "none"):
+            return None
+        if self.kind == "names":
+            return tuple(name.strip() for name in text.split(",") if name.strip())
+        readers: dict[str, Any] = {"int": int, "float": float, "bool": lambda word: _TRUTH[word.lower()]}
+        try:
+            return readers.get(self.kind, str)(text)
+        except (KeyError, ValueError):
+            return text
 
     def _accepted(self) -> str:
         accepted = {

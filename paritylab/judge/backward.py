@@ -26,10 +26,10 @@ _STAGES = {"loss": "backward", "gradient": "backward", "buffer": "buffer"}
 
 
 class _Limits:
-    def __init__(self, keys: list[Key], gaps: Gaps, floors: Floors, terms: Terms) -> None:
+    def __init__(self, keys: list[Key], gaps: Gaps, floors: Floors, terms: Terms, same_forward: bool) -> None:
         self.is_gradient = np.array([phase == "gradient" for phase, _ in keys], dtype=bool)
         self.floor = floors.any_direction
-        self.distance = terms.margins(gaps.count) * self.floor
+        self.distance = terms.margins(gaps.count, same_forward) * self.floor
         self.scale = np.where(self.is_gradient, scale_limits(gaps, floors, terms), math.inf)
         self.by_scale = np.abs(gaps.slope) > self.scale
         self.exceeded = (gaps.distance > self.distance) | self.by_scale
@@ -105,8 +105,10 @@ class BackwardJudge:
         """The limits for this step, and whether twins were run for them."""
         step, terms, candidate = diagnosis.step, diagnosis.terms, diagnosis.candidate
         jumped = self._cache.jumped(keys, gaps)
-        if recalled := self._cache.recall(step, keys, gaps.norm):
-            limits = _Limits(keys, gaps, recalled, terms)
+        # Half-precision floors are several times lower while the forward passes agree.
+        other_kind = terms.half_compute and not known.all() and diagnosis.modules.same_forward != self.same_forward
+        if not other_kind and (recalled := self._cache.recall(step, keys, gaps.norm)):
+            limits = _Limits(keys, gaps, recalled, terms, self.same_forward)
             if not ((limits.exceeded | (jumped & ~limits.noise)) & ~known).any():
                 return limits, False
         if self._rows_commute is None:
@@ -115,11 +117,11 @@ class BackwardJudge:
         twins = Twins(diagnosis.reruns, terms, diagnosis.base, keys, gaps)
         twins.run_ordinary(self.same_forward, self._rows_commute)
         floors = twins.floors(candidate)
-        limits = _Limits(keys, gaps, floors, terms)
+        limits = _Limits(keys, gaps, floors, terms, self.same_forward)
         if (suspects := limits.exceeded & ~known & np.isfinite(gaps.distance)).any():
             twins.run_confirming(self.same_forward, self._rows_commute)
             confirmed = twins.floors(candidate)
-            limits = _Limits(keys, gaps, confirmed, terms)
+            limits = _Limits(keys, gaps, confirmed, terms, self.same_forward)
             floors = confirmed if terms.half else floors  # wide twins speak only for this step
             for position in np.flatnonzero(suspects & ~limits.exceeded):
                 error = relative(gaps.distance, gaps.norm)[position]
@@ -158,7 +160,8 @@ class BackwardJudge:
     def _judge_forward_alone(self, diagnosis: Diagnosis, was_same: bool, previous: Snapshot) -> None:
         """Half-precision gradients are noisier than outputs, so a small forward fault can hide in them."""
         stale = diagnosis.stale_module() if was_same and not self.same_forward else None
-        if stale or (diagnosis.forward and diagnosis.forward.module in diagnosis.terms.alike_modules):
+        found = None if stale else diagnosis.forward
+        if stale or (found and found.widespread and found.module in diagnosis.terms.alike_modules):
             finding = diagnosis.stale_finding(stale) if stale else diagnosis.explain({}, previous)
             self.findings.report("backward", diagnosis.step, [LOSS], 1, lambda _: finding)
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from paritylab.capture.measure import distance, measure
+from paritylab.capture.measure import distance
 from paritylab.capture.snapshot import LOSS, Key, Snapshot
 from paritylab.capture.trace import Trace
 from paritylab.engines.precision import EPSILON
@@ -13,6 +13,7 @@ from paritylab.judge.describe import describe, evidence_for
 from paritylab.judge.finding import Finding
 from paritylab.judge.inputs import judge_rows, merged
 from paritylab.judge.modules import Call, Departure, ModuleComparison
+from paritylab.judge.pairing import worst_gaps
 from paritylab.judge.reruns import CandidateDetail, Reruns, Variation
 from paritylab.judge.signatures import UNKNOWN, Evidence, Signature, ratio_signature, signature_of
 from paritylab.judge.terms import Terms
@@ -37,12 +38,13 @@ class Diagnosis:
 
     @functools.cached_property
     def modules(self) -> ModuleComparison:
-        reference = self._traces(Variation(trace=True)) if self.detail.traces else []
+        reference = (self.base.traces or self._traces(Variation(trace=True))) if self.detail.traces else []
         return ModuleComparison(self.detail.traces, reference, self.terms)
 
     @functools.cached_property
     def _twin_traces(self) -> list[list[Trace]]:
         nudge = 0.0 if self.modules.same_forward and self.terms.half_compute else EPSILON[self.terms.compute]
+        nudge /= 2 if self.terms.half_compute else 1  # as much as rounding to that format moves a weight
         variations = [Variation(seed=2 * seed, nudge=nudge, jitter=True, trace=True) for seed in range(3)]
         return [self._traces(variation) for variation in variations]
 
@@ -63,7 +65,7 @@ class Diagnosis:
         keys = [key for key in keys if rerun and all(key in s.tensors for s in (rerun, self.candidate, self.base))]
         if rerun is None or not keys:
             return False
-        now, before = (measure([(self.candidate.tensors[k], s.tensors[k]) for k in keys]) for s in (rerun, self.base))
+        now, before = (worst_gaps(self.candidate, reference, keys)[0] for reference in (rerun, self.base))
         return bool(now.distance.sum() < 0.25 * before.distance.sum())
 
     def _split_explains(self, keys: list[Key]) -> bool:
@@ -98,8 +100,6 @@ class Diagnosis:
 
     def _forward_signature(self, found: Departure, evidence: Evidence, departed: dict[Key, float]) -> Signature:
         call = found.module, found.call
-        if self._split_explains(list(departed)):
-            return self._split_signature()
         if lower := self.modules.lower_format(found.module):
             return Signature("lost precision", f"The module computes in {lower}, which was not declared.")
         if (signature := signature_of(evidence)) is not UNKNOWN:
@@ -117,9 +117,14 @@ class Diagnosis:
         return UNKNOWN
 
     def _in_forward(self, found: Departure, departed: dict[Key, float]) -> Finding:
+        by_split = self._split_explains(list(departed))
+        if by_split and self.terms.half_compute:
+            # Half-precision floors can hide the first module that the split changes.
+            split = self._traces(Variation(parts=tuple(range(self.terms.parts)), trace=True))
+            found = ModuleComparison(split, self.modules.reference, self.terms).first_departure("outputs", []) or found
         seen, expected = torch.from_numpy(found.seen), torch.from_numpy(found.expected)
         evidence = Evidence(candidate=seen, reference=expected, limit=found.limit, sketched=True)
-        signature = self._forward_signature(found, evidence, departed)
+        signature = self._split_signature() if by_split else self._forward_signature(found, evidence, departed)
         if found.call:
             signature = signature._replace(cause=f"{signature.cause} This is call {found.call + 1} of the module.")
         return describe(self.step, ("forward", found.module), evidence, signature, module=found.module)
@@ -173,6 +178,12 @@ class Diagnosis:
         elif self.detail.traces:
             found = self.modules.first_departure("gradients", self._twin_traces)
             module = found.module if found else None
+        if signature is UNKNOWN and self.base.used_random and any(module in t.recomputed for t in self.detail.traces):
+            # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
+            cause = (
+                f"The forward pass agrees, but the gradient departs at {module}, in a recomputed region with dropout."
+            )
+            signature = Signature("recomputed differently", cause)
         if signature is UNKNOWN:
             signature = self._does_not_repeat(key, limit) or signature
         return describe(self.step, key, evidence, signature, module=module)

@@ -1,4 +1,6 @@
+import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
 PHASES = ("init", "input", "forward", "loss", "gradient", "optimizer", "parameter", "buffer")
 
@@ -68,6 +70,9 @@ class Finding:
         if self.effects:
             lines.append(f"{len(self.effects)} more tensor{'s' * (len(self.effects) > 1)} departed with it.")
         return lines
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(textwrap.fill(str(self), 110))
 
     def __str__(self) -> str:
         return " ".join([f"At {self.where} ({self.signature}).", self.cause, *self.details, self.advice]).strip()

@@ -62,7 +62,9 @@ class Findings:
             cause = cause if same else self.add(finding)
         self.fold(keys, cause)
         self._latest[stage] = cause, step
-        upstream = self._all[cause].phase in ("init", "input", "forward", "loss")
+        # Recomputation that draws its own random numbers also shifts those of every later step.
+        found = self._all[cause]
+        upstream = found.phase in ("init", "input", "forward", "loss") or found.signature == "recomputed differently"
         if upstream or 2 * len(keys) > total or self._broad.get(stage, (-1,))[0] == cause:
             self.spoil(stage, cause, step)
 

@@ -114,9 +114,10 @@ class Log:
 
     def add(self, record: StepRecord) -> None:
         with self._lock:
+            if record.losses:  # a closing record has only remarks
+                self.losses = [*self.losses, {"step": record.step, **record.losses}]
             series = [self._series.setdefault(key, len(self._series)) for key in record.keys]
             self._append(np.column_stack([np.full(len(series), record.step), series]), record.values)
-            self.losses = [*self.losses, {"step": record.step, **record.losses}]
             self.identical &= record.identical
             known = {(found.step, found.phase, found.tensor): found for found in [*self.findings, *record.findings]}
             self.findings = list(known.values())

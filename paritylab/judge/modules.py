@@ -10,6 +10,7 @@ from paritylab.engines.precision import EPSILON
 from paritylab.judge import thresholds
 from paritylab.judge.terms import Terms
 
+_MEDIAN_TO_DEVIATION = 1.48
 Call = tuple[str, int]
 Joined = dict[Call, np.ndarray]
 
@@ -20,6 +21,8 @@ class Departure(NamedTuple):
     seen: np.ndarray
     expected: np.ndarray
     limit: float
+    widespread: bool
+    """Most positions depart. A flipped top-k or max-pool moves only a few."""
 
 
 def _join(pieces: list[np.ndarray], shape: tuple[int, ...] | None, add: bool) -> np.ndarray | None:
@@ -79,6 +82,13 @@ def _size(values: np.ndarray) -> float:
     return float(np.linalg.norm(values[np.isfinite(values)].astype(float)))
 
 
+def _typical_gap(seen: np.ndarray, expected: np.ndarray) -> float:
+    """The distance if every position were as far off as the median one."""
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.abs(seen.astype(float) - expected), nan=0, posinf=np.inf)
+    return float(np.median(gaps) * _MEDIAN_TO_DEVIATION * np.sqrt(gaps.size)) if gaps.size else 0.0
+
+
 class ModuleComparison:
     """The candidate's traces against the reference's on the same state and batch."""
 
@@ -121,12 +131,19 @@ class ModuleComparison:
         noise = [joined(traces, kind, expected) for traces in twins]
         unit = EPSILON[self.terms.compute] * (0.5 if self.terms.half_compute else 2)
         for call, seen in self.seen[kind].items():
-            used = self._used(call) if kind == "outputs" else True
-            ours, theirs = np.where(used, seen, 0), np.where(used, expected[call], 0)
-            gaps = [_gap(np.where(used, twin[call], 0), theirs) for twin in noise if call in twin]
-            limit = float(self.terms.margins(np.array(seen.size))) * max(unit * _size(theirs), *gaps, 0.0)
-            if _gap(ours, theirs) > limit:
-                return Departure(*call, ours, theirs, limit)
+            used = np.broadcast_to(self._used(call) if kind == "outputs" else True, seen.shape)
+            ours, theirs, twins_saw = (
+                seen[used],
+                expected[call][used],
+                [twin[call][used] for twin in noise if call in twin],
+            )
+            margin, least = float(self.terms.margins(np.array(ours.size))), unit * _size(theirs)
+            limit, typical_limit = (
+                margin * max([least, *(gap(twin, theirs) for twin in twins_saw)]) for gap in (_gap, _typical_gap)
+            )
+            widespread = ours.size >= thresholds.MIN_ELEMENTS and _typical_gap(ours, theirs) > typical_limit
+            if widespread or _gap(ours, theirs) > limit:
+                return Departure(*call, ours, theirs, min(limit, typical_limit) if widespread else limit, widespread)
         return None
 
     def first_recomputed_differently(self) -> str | None:
@@ -134,10 +151,13 @@ class ModuleComparison:
         share = 8 * EPSILON[self.terms.compute] if self.terms.half_compute else 1e-4
         for trace in self.candidate:
             for name, repeats in trace.recomputed.items():
-                for repeat in repeats:
-                    gaps = [_gap(repeat, first) for first in trace.outputs.get(name, ()) if first.shape == repeat.shape]
-                    if gaps and min(gaps) > share * _size(repeat):
-                        return name
+                firsts = trace.outputs.get(name, [])
+                # Both ways round where every call is repeated: one call may have been repeated in place of another.
+                for ours, theirs in [(repeats, firsts), (firsts, repeats)][: 1 + (len(repeats) == len(firsts))]:
+                    for run in ours:
+                        gaps = [_gap(run, other) for other in theirs if other.shape == run.shape]
+                        if gaps and min(gaps) > share * _size(run):
+                            return name
         return None
 
     def lower_format(self, module: str) -> str | None:

@@ -36,13 +36,20 @@ class Referee:
         self.in_lockstep = True
         """The runs have been bit-identical so far."""
         self._backward = BackwardJudge(self.findings)
-        self._drift = DriftJudge(self.findings, sketched)
+        self._drift = DriftJudge(self.findings)
         self._non_finite = False
         self._skipped: list[int] = []
         self._steps = 0
 
-    def begin(self, step: int, candidate: Start, reference: Start, terms: Terms, anchored: bool) -> None:
-        finding, self.in_lockstep = judge_start(step, candidate, reference, terms, self.sheet, self.sketched)
+    def begin(
+        self, step: int, candidate: Start, reference: Start, terms: Terms, anchored: bool, judged: bool = True
+    ) -> None:
+        """A resumed recording does not start where the other did, and its start is not `judged` as one."""
+        finding, self.in_lockstep = judge_start(
+            step, candidate, reference, terms, self.sheet if judged else Sheet(), self.sketched
+        )
+        self.in_lockstep &= _same_digests(candidate.state, reference.state)
+        finding = finding if judged else None
         if finding:
             cause = self.findings.add(finding)
             # Anchoring copies values over, but not a tie, a dtype or a difference between ranks.
@@ -50,11 +57,11 @@ class Referee:
                 for stage in ("backward", "update", "buffer"):
                     self.findings.spoil(stage, cause, step)
         if not anchored:
-            self._drift.remember(candidate.state, reference.state)
+            self._drift.begin(candidate.state, reference.state)
         self._untrained = {key: _sample(reference.state.tensors[key]) for key in reference.state.keys("parameter")}
 
     def judge_loaded(self, step: int, loaded: Snapshot, saved: Snapshot, terms: Terms) -> None:
-        if finding := judge_loaded(step, loaded, saved, terms):
+        if finding := judge_loaded(step, loaded, saved, terms, self.sketched):
             cause = self.findings.add(finding)
             self.sheet.put([(finding.phase, finding.tensor)], departed=1)
             for stage in ("update", "buffer") if finding.phase == "optimizer" else ("backward", "update", "buffer"):
@@ -64,7 +71,7 @@ class Referee:
         self.step, self.candidate, self.reference, self.terms = step, candidate, reference, terms
         self._drifted = measure_drift(candidate, reference, terms, self.tolerance, self.sheet)
         self._setting = judge_settings(step, candidate, reference, self.sheet)
-        self.in_lockstep &= self._drifted.identical and not self._setting[1]
+        self.in_lockstep &= self._drifted.identical and not self._setting[1] and _same_digests(candidate, reference)
         self._steps += 1
         if candidate.skipped:
             self._skipped.append(step)
@@ -88,7 +95,7 @@ class Referee:
 
     def judge_anchored(self, previous: Snapshot, reruns: Reruns) -> None:
         step, candidate, terms, sheet = self.step, self.candidate, self.terms, self.sheet
-        base = reruns.backward(Variation())
+        base = reruns.backward(Variation(trace=terms.half_compute))
         if base is None:
             raise RuntimeError("The reference could not repeat its own step.")
         if not math.isfinite(base.loss) or base.skipped:
@@ -150,6 +157,11 @@ class Referee:
             }
 
 
+def _same_digests(candidate: Snapshot, reference: Snapshot) -> bool:
+    """Equal sketches do not prove equal bits."""
+    return all(candidate.digests.get(key, digest) == digest for key, digest in reference.digests.items())
+
+
 def _is_nan(snapshot: Snapshot) -> bool:
     """A recording may have no loss; then its parameters tell."""
     shown = snapshot.keys("loss") or snapshot.keys("parameter")
@@ -166,4 +178,5 @@ def _as_the_optimizer_saw(snapshot: Snapshot) -> Snapshot:
         setattr(
             final, name, {key: value for key, value in entries.items() if not key[1].endswith(".clipped")} | clipped
         )
+    final.full = snapshot.full and _as_the_optimizer_saw(snapshot.full)
     return final

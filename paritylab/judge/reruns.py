@@ -26,6 +26,11 @@ class Variation:
     loss_scale_factor: float = 1.0
     trace: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """The anchored step itself, as opposed to an experiment."""
+        return self == Variation(trace=self.trace)
+
 
 @dataclass
 class CandidateDetail:

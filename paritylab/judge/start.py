@@ -15,7 +15,6 @@ from paritylab.judge.pairing import worst_gaps
 from paritylab.judge.signatures import UNKNOWN, Signature, signature_of
 from paritylab.judge.terms import Terms
 
-
 _EARLY_STATE = (
     "Look for state that only one side loads, or a get_state_dict before the first step, which takes a dummy one."
 )
@@ -98,9 +97,11 @@ def judge_start(
     ]
     gaps, ranks = worst_gaps(ours, theirs, keys, rtols=())
     error = relative(gaps.distance, gaps.norm)
+    # In a recording, the master weights of a half-precision model may have been rounded to it before they were seen.
+    least = EPSILON[terms.compute] if sketched and terms.half_compute else 16 * EPSILON["fp32"]
     allowed = np.array([_allowed(key, ours, theirs, terms) for key in keys])
     # Initialisers round differently on other devices and versions, and sketches add in another order.
-    limit = np.where(allowed < 0, 0, np.maximum(allowed, 16 * EPSILON["fp32"]))
+    limit = np.where(allowed < 0, 0, np.maximum(allowed, least))
     departed = (error > limit) | (allowed < 0)
     columns = {"drift": error, "error": error, "limit": limit, "norm": gaps.norm, "max_abs": gaps.peak}
     sheet.put([("init", name) for _, name in keys], departed=departed, rank=ranks, elements=gaps.count, **columns)
@@ -120,20 +121,20 @@ def judge_start(
     return finding, finding is None and not gaps.peak.any()
 
 
-def judge_loaded(step: int, loaded: Snapshot, saved: Snapshot, terms: Terms) -> Finding | None:
+def judge_loaded(step: int, loaded: Snapshot, saved: Snapshot, terms: Terms, sketched: bool) -> Finding | None:
     """After a resume, the candidate must hold exactly what it held before."""
     # Checkpoints keep rank 0's buffers, so only those are owed.
     loaded = Snapshot(loaded.tensors, {k: v for k, v in loaded.replicas.items() if k[0] != "buffer"}, loaded.shards)
     keys = [key for phase in ("optimizer", "parameter", "buffer") for key in saved.keys(phase)]
     present = [key for key in keys if key in loaded.tensors]
     gaps, _ = worst_gaps(loaded, saved, present)
-    allowed = np.array([max(_allowed(key, loaded, saved, terms), 0) for key in present])
+    allowed = np.array([max(_allowed(key, loaded, saved, terms), 16 * EPSILON["fp32"] * sketched) for key in present])
     kept = {key for key, same in zip(present, gaps.distance <= allowed * gaps.norm) if same}
     changed = [key for key in keys if key not in kept]
     if not changed:
         return None
     changed.sort(key=lambda key: saved.tensors[key].numel() == 1)  # a moment says more than its step counter
-    evidence = evidence_for(changed[0], loaded, saved, terms)
+    evidence = evidence_for(changed[0], loaded, saved, terms, sketched=sketched)
     signature = signature_of(evidence)
     cause = "Loading did not restore what was saved. " + signature.cause.replace("the reference", "the saved run")
     return describe(step, changed[0], evidence, signature._replace(cause=cause), effects=effects(changed[1:]))

@@ -45,8 +45,10 @@ class Terms:
     def half_compute(self) -> bool:
         return EPSILON[self.compute] > EPSILON["fp32"]
 
-    def margins(self, count: np.ndarray) -> np.ndarray:
-        return np.where(self.half & (count >= thresholds.MIN_ELEMENTS), thresholds.HALF_MARGIN, thresholds.MARGIN)
+    def margins(self, count: np.ndarray, same_forward: bool = False) -> np.ndarray:
+        margins = np.where(self.half & (count >= thresholds.MIN_ELEMENTS), thresholds.HALF_MARGIN, thresholds.MARGIN)
+        steady = self.half_compute & same_forward & (count >= thresholds.LARGE_TENSOR)
+        return np.where(steady, thresholds.SAME_FORWARD_MARGIN, margins)
 
     @property
     def like_for_like(self) -> str:

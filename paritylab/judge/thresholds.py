@@ -4,6 +4,9 @@
 MARGIN = 8.0
 # Half-precision noise is dense, so the norm of a tensor's error varies little from step to step.
 HALF_MARGIN = 4.0
+# Where the forward passes agree nothing can flip, and what noise is left varies even less in a large tensor.
+SAME_FORWARD_MARGIN = 2.5
+LARGE_TENSOR = 128
 # Smaller tensors have no reliable slope, and keep the full margin.
 MIN_ELEMENTS = 16
 # A loss whose gradients all agree must be this far out.

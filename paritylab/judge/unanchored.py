@@ -40,14 +40,22 @@ def _padded_norms(keys: list[Key], gaps: Gaps, terms: Terms) -> np.ndarray:
 
 
 class DriftJudge:
-    def __init__(self, findings: Findings, sketched: bool) -> None:
-        self.findings, self.sketched = findings, sketched
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self._loss_is_comparable = True
         self._level: dict[Key, float] = {}
         self._parameter_gap: dict[str, float] = {}
         self._previous = [Snapshot(), Snapshot()]
         self._over = False
 
-    def remember(self, candidate: Snapshot, reference: Snapshot) -> None:
+    def begin(self, candidate: Snapshot, reference: Snapshot) -> None:
+        keys = [key for key in reference.keys("parameter") if key in candidate.tensors]
+        self._parameter_gap = {
+            key[1]: gap for key, gap in zip(keys, worst_gaps(candidate, reference, keys)[0].distance)
+        }
+        self._remember(candidate, reference)
+
+    def _remember(self, candidate: Snapshot, reference: Snapshot) -> None:
         self._previous = [
             Snapshot(
                 {
@@ -84,7 +92,9 @@ class DriftJudge:
         background = self._background(keys, sizes, reference, twin)
         limit, scale_limit = self._limits(keys, gaps, sizes, background, terms)
         exceeded = (error > limit) | (np.abs(gaps.slope) > scale_limit)
-        self._judge_loss(keys, gaps, limit, exceeded, terms, coarsest(candidate.loss_format, reference.loss_format))
+        self._judge_loss(
+            keys, gaps, limit, exceeded, terms, coarsest(candidate.loss_format, reference.loss_format), sheet
+        )
         self._judge_updates(keys, gaps, sizes, error, limit, exceeded, candidate, reference, terms)
         self._note_blindness(step, keys, limit, sheet)
         exceeded &= not self._over
@@ -113,7 +123,7 @@ class DriftJudge:
         )
         self._level = dict(zip(keys, error))
         self._parameter_gap = {key[1]: gap for key, gap in zip(keys, gaps.distance) if key[0] == "parameter"}
-        self.remember(candidate, reference)
+        self._remember(candidate, reference)
 
     def _background(self, keys: list[Key], sizes: np.ndarray, reference: Snapshot, twin: Snapshot | None) -> np.ndarray:
         level = np.nan_to_num([self._level.get(key, 0.0) for key in keys], posinf=0)
@@ -137,12 +147,19 @@ class DriftJudge:
         return limit, np.where(meaningful, scale_limit, math.inf)
 
     def _judge_loss(
-        self, keys: list[Key], gaps: Gaps, limit: np.ndarray, exceeded: np.ndarray, terms: Terms, loss_format: str
+        self,
+        keys: list[Key],
+        gaps: Gaps,
+        limit: np.ndarray,
+        exceeded: np.ndarray,
+        terms: Terms,
+        loss_format: str,
+        sheet: Sheet,
     ) -> None:
         """To first order, the parameters' drift moves the loss by at most the sum of |gradient| x |drift|."""
         if LOSS not in keys:
             return
-        at = keys.index(LOSS)
+        at, is_gradient = keys.index(LOSS), np.array([key[0] == "gradient" for key in keys])
         moved = sum(
             size * self._parameter_gap.get(key[1], 0.0) for key, size in zip(keys, gaps.norm) if key[0] == "gradient"
         )
@@ -150,8 +167,15 @@ class DriftJudge:
         rounding = unit * (4 * gaps.norm[at] if unit > EPSILON["fp32"] else 64 * (gaps.norm[at] + 1))
         limit[at] = relative(rounding + thresholds.DRIFT_GROWTH * moved, gaps.norm[at])
         # Once parameters differ, a flipped top-k can move the loss further, so a gradient must bear it out.
-        confirmed = not moved or any(out for key, out in zip(keys, exceeded) if key[0] == "gradient")
-        exceeded[at] = confirmed and relative(gaps.distance[at], gaps.norm[at]) > limit[at]
+        confirmed = moved < rounding or exceeded[is_gradient].any()
+        error = relative(gaps.distance, gaps.norm)
+        typical = np.median(error[is_gradient]) if is_gradient.any() else math.inf
+        if error[at] > limit[at] and typical < 0.03 * min(error[at], 1) and self._loss_is_comparable:
+            self._loss_is_comparable = False
+            sheet.remarks.unchecked.append(
+                "The losses: they differ while the gradients agree, so the two loops report them differently."
+            )
+        exceeded[at] = self._loss_is_comparable and confirmed and is_gradient.any() and error[at] > limit[at]
 
     def _judge_updates(
         self,
@@ -218,13 +242,18 @@ class DriftJudge:
 
         def evidence(key: Key) -> Evidence:
             memory = {"previous" if key[0] == "gradient" else "start": before.get(key)}
-            whole = not self.sketched or key in reference.whole
-            return evidence_for(key, candidate, reference, terms, limit=limits[key], sketched=not whole, **memory)
+            ours, theirs = candidate.full, reference.full
+            if ours and theirs and key in ours.tensors and key in theirs.tensors:
+                ours.loss_scale = candidate.loss_scale
+                return evidence_for(key, ours, theirs, terms, limit=limits[key], **memory)
+            return evidence_for(
+                key, candidate, reference, terms, limit=limits[key], sketched=ours is not None, **memory
+            )
 
         def explain(_: list[Key]) -> Finding:
             early = [key for key in keys if key[0] in ("loss", "gradient")]
-            if wrong_input or (setting and not early):
-                return wrong_input or setting  # type: ignore[return-value]
+            if earlier := wrong_input if early else setting:
+                return earlier
             state = [key for key in keys if key[0] != "buffer" and not key[1].endswith(".step")]
             key = (state or keys)[0]
             if key[0] == "buffer":
@@ -232,11 +261,16 @@ class DriftJudge:
             else:
                 counted = None if early else counter_signature(keys, candidate, reference, self._previous[0])
                 signature = counted or state_signature(key, evidence(key), candidate)
+            if key[1].endswith(CLIPPED):
+                signature = signature._replace(cause=f"The gradient departs in clipping. {signature.cause}")
+            if key[0] == "gradient" and candidate.clipped_while_scaled:
+                cause = f"{signature.cause} The candidate clips while its gradients still carry the loss scale."
+                signature = signature._replace(cause=cause, advice="Call scaler.unscale_(optimizer) before clipping.")
             if key == LOSS and signature.name != "non-finite":
                 signature = self._loss_signature(candidate, reference, terms)
             return describe(step, key, evidence(key), signature)
 
-        everything = [*([(wrong_input.phase, wrong_input.tensor)] if wrong_input else []), *setting_keys, *keys]
+        everything = [*setting_keys, *keys]
         # After the first fault the runs part for good, and nothing later can be told from its effects.
         if everything and self.findings:
             self.findings.fold(everything, 0)

@@ -15,7 +15,7 @@ from paritylab.judge.folding import Findings
 from paritylab.judge.log import Sheet
 from paritylab.judge.pairing import nearest_loss_first, worst_gaps
 from paritylab.judge.reruns import Reruns, Variation
-from paritylab.judge.signatures import UNKNOWN, Evidence, Signature, signature_of
+from paritylab.judge.signatures import Evidence, Signature, signature_of
 from paritylab.judge.terms import Terms
 
 
@@ -211,15 +211,16 @@ class UpdateJudge:
             start = self.previous.tensors.get(key)
             evidence = evidence_for(key, candidate, expected, self.terms, limit=departed[key], start=start)
             signature = counter_signature(news, candidate, expected, self.previous)
+            signature = signature or (None if start is None else self._stepped_twice(key, start, expected))
             signature = signature or state_signature(key, evidence, candidate)
-            if signature is UNKNOWN and start is not None:
-                signature = self._stepped_twice(key, start, expected) or signature
             return describe(step, key, evidence, signature)
 
         findings.report("update", step, [*setting[1], *keys], total, explain)
-        if (cause := findings.latest("update", step)) is not None and any(
-            k[0] == "parameter" for k in candidate.replicas
-        ):
+        # An optimizer that lacks a parameter does not zero its gradient either.
+        spreads = any(key[0] == "parameter" for key in candidate.replicas) or set(owner.values()) - set(
+            candidate.settings
+        )
+        if (cause := findings.latest("update", step)) is not None and spreads:
             findings.spoil("backward", cause, step)
 
     def _stepped_twice(self, key: Key, start: torch.Tensor, expected: Snapshot) -> Signature | None:

@@ -76,7 +76,7 @@ def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[st
     return dataclasses.replace(failure, advice=advice)
 
 
-def decide(log: Log, tolerance: str | Tolerance, unfinished: str) -> Verdict:
+def decide(log: Log, tolerance: str | Tolerance, unfinished: str, sketched: bool = False) -> Verdict:
     """`unfinished` says why steps are missing, if any are."""
     measured = tuple(sorted(log.findings, key=lambda found: (found.step, phase_order(found.phase))))
     limits = fixed_limits(tolerance)
@@ -85,6 +85,10 @@ def decide(log: Log, tolerance: str | Tolerance, unfinished: str) -> Verdict:
         if measured:
             return Verdict("diverged", measured)
         clean = "rounding"
+    elif sketched and tolerance != "exact":
+        return Verdict(
+            "inconclusive", reason='recordings hold sketches, not elements, so only "auto" and "exact" apply'
+        )
     else:
         failure, decided = first_failure(log.rows, log.rtols, limits)
         if failure:
@@ -94,6 +98,8 @@ def decide(log: Log, tolerance: str | Tolerance, unfinished: str) -> Verdict:
         if not decided:
             reason = f"the stored measurements cannot decide rtol={limits.rtol:g}, atol={limits.atol:g}; rerun with it"
             return Verdict("inconclusive", reason=reason, needs_rerun=True)
+        if sketched and not log.identical:
+            return Verdict("inconclusive", reason="the sketches are equal, but the digests do not show equal bits")
         clean = "within_tolerance"
     if doubts:
         return Verdict("inconclusive", reason="; and ".join(doubts))

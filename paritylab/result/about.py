@@ -1,4 +1,5 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +17,12 @@ class About:
     stand_ins: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     anchored: bool = False
+    sketched: bool = False
     coarsest_format: str = "fp32"
     owners: dict[str, list[str]] = field(default_factory=dict)
     """For each of the candidate's ranks, the parameters that it updates."""
     code: str = ""
     """Python, or a command, that repeats the comparison."""
+
+    def updated(self, fields: dict[str, Any]) -> "About":
+        return replace(self, **fields | {"environment": self.environment | fields.get("environment", {})})

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paritylab.errors import ParityError
-
 from paritylab.judge.finding import Finding
 from paritylab.judge.log import Log
 from paritylab.judge.sensitivity import SuggestedTolerance, gradient_sensitivity, suggest
@@ -40,7 +39,7 @@ class Result:
 
     @functools.cached_property
     def _verdict(self) -> Verdict:
-        return decide(self._log, self.tolerance, self._unfinished)
+        return decide(self._log, self.tolerance, self._unfinished, self._about.sketched)
 
     @property
     def verdict(self) -> str:
@@ -166,7 +165,7 @@ class Result:
         measured = self.with_tolerance("auto")
         if not measured.ok:
             raise ParityError(f"Only a healthy run can justify a tolerance. {measured.summary}")
-        if not self._log.untrained:
+        if self._about.sketched:
             raise ParityError(
                 "Recordings hold sketches, not elements, so they cannot justify a tolerance. Use compare."
             )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from paritylab.capture.recording import Recording
 from paritylab.errors import FormatError
 from paritylab.files import write_whole
 from paritylab.judge.finding import Finding
@@ -88,12 +89,13 @@ def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Result:
     return Result(log, About(**header["about"]), tolerance, header["unfinished"])
 
 
-def load(path: str | os.PathLike[str], *, size_limit: int = SIZE_LIMIT) -> Result:
-    """Read a file that `result.save` wrote."""
+def load(path: str | os.PathLike[str], *, size_limit: int = SIZE_LIMIT) -> Any:
+    """The Result in a file that `result.save` wrote, or the recording in a folder."""
     path = Path(path).expanduser()
+    if path.is_dir():
+        return Recording(path)
     if not path.is_file():
-        hint = "To compare recordings, use paritylab.diff." if path.is_dir() else "Check the path."
-        raise FormatError(f"{path} is not a file. {hint}")
+        raise FormatError(f"There is no file or folder {path}. Check the path.")
     try:
         with zipfile.ZipFile(path) as archive:
             return _read(archive, path, size_limit)

@@ -88,7 +88,7 @@ class Anchor:
                 scene.reference.parameter_names,
             )
             snapshot.skipped = overflows and not all_finite([snapshot.tensors[key] for key in snapshot.raw_gradients()])
-            if not snapshot.skipped or variation != Variation():
+            if not snapshot.skipped or not variation.is_plain:
                 break
             self._lower_scale /= 16
         return snapshot
@@ -134,7 +134,7 @@ class Anchor:
         if variation.parts is not None:
             streams = self.candidate.all_streams(self.candidate.streams_before)
         # The plain anchored step must work. Any other may be more than the model can do.
-        optional = weights is not None or dataclasses.replace(variation, loss_scale_factor=1) != Variation()
+        optional = weights is not None or not dataclasses.replace(variation, loss_scale_factor=1).is_plain
         share: Share | None = Share()
         try:
             if trainer := self._copy(weights):

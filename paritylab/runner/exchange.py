@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
-from paritylab.capture.assembly import Holding, add_to
-from paritylab.capture.batches import as_bytes
+from paritylab.capture.assembly import Holding, add_to, in_model_order
+from paritylab.capture.checksums import bytes_of, checksums
 from paritylab.capture.snapshot import LOSS, Key, Snapshot, scalar
 from paritylab.engines.state import Piece, Region
 from paritylab.runner.world import World
@@ -29,26 +28,6 @@ class Share:
     """This rank's term of the loss."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Fields of the snapshot that are not tensors."""
-
-
-def _bytes_of(values: Tensor) -> Tensor:
-    return values.resolve_conj().contiguous().reshape(-1).view(torch.uint8)
-
-
-def _checksums(tensors: list[Tensor]) -> list[int]:
-    on_gpu = {index: tensor for index, tensor in enumerate(tensors) if not tensor.is_cpu and tensor.numel()}
-    sums = dict(zip(on_gpu, device_checksums(list(on_gpu.values()))))
-    return [sums[i] if i in sums else xxhash.xxh3_64_intdigest(as_bytes(tensor)) for i, tensor in enumerate(tensors)]
-
-
-def device_checksums(tensors: list[Tensor]) -> list[int]:
-    """Sums of the bit patterns, weighted by position so that order counts. One transfer for all."""
-    sums = []
-    for tensor in tensors:
-        words = _bytes_of(tensor).view(torch.int32 if tensor.element_size() % 4 == 0 else torch.uint8)
-        weights = torch.arange(1, 2 * len(words), 2, device=words.device).mul_(0x2545F4914F6CDD1D)
-        sums.append(weights.bitwise_xor_(weights >> 29).bitwise_or_(1).mul_(words).sum().to(tensors[0].device))
-    return torch.stack(sums).tolist() if sums else []
 
 
 def _layout(labels: list[_Label], dtypes: dict[_Label, torch.dtype]) -> tuple[list[tuple[int, int]], int]:
@@ -75,7 +54,7 @@ def _transfer(
         if world.rank == source:
             for label, (start, size) in zip(labels, spans):
                 if size:
-                    parcel[start : start + size] = _bytes_of(held[label])
+                    parcel[start : start + size] = bytes_of(held[label])
             world.send(parcel, target).wait()
             continue
         world.receive(parcel, source).wait()
@@ -101,8 +80,8 @@ def _merged_facts(all_facts: list[dict[str, Any]]) -> dict[str, Any]:
 def assemble(world: World, share: Share, holders: int, receivers: int) -> Snapshot:
     """The whole snapshot on the first `receivers` ranks, from the shares of the first `holders`. All ranks call it."""
     values = [piece.values for piece in share.pieces.values()]
-    checksums = _checksums(values) if holders > 1 else [0] * len(values)
-    labels = [(key, piece.region, checksum) for (key, piece), checksum in zip(share.pieces.items(), checksums)]
+    digests = checksums(values) if holders > 1 else [0] * len(values)
+    labels = [(key, piece.region, checksum) for (key, piece), checksum in zip(share.pieces.items(), digests)]
     manifest = labels, [tensor.dtype for tensor in values], share.loss, share.facts
     alone = holders == receivers == 1
     manifests = [manifest] if alone else world.gather(manifest)[:holders]
@@ -130,11 +109,7 @@ def assemble(world: World, share: Share, holders: int, receivers: int) -> Snapsh
         return snapshot
     if terms := [loss for _, _, loss, _ in manifests if loss is not None]:
         snapshot.tensors[LOSS] = scalar(sum(terms))
-    position = {key[1]: place for place, key in enumerate(key for key in by_key if key[0] == "parameter")}
-    # Ranks own optimizer state in no useful order; the model's order is the one that people read.
-    for key in sorted(
-        by_key, key=lambda key: position.get(key[1].rpartition(".")[0], -1) if key[0] == "optimizer" else -1
-    ):
+    for key in in_model_order(by_key):
         add_to(snapshot, key, [Holding(rank, label[1], label[2], held[label]) for rank, label in by_key[key]])
-    snapshot.parameter_names = frozenset(position)
+    snapshot.parameter_names = frozenset(name for phase, name in by_key if phase == "parameter")
     return snapshot

@@ -1,6 +1,7 @@
 """What the caller's process sends to the workers, and the events that come back."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from paritylab.judge.log import StepRecord
 from paritylab.judge.tolerance import Tolerance
@@ -32,10 +33,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Ready:
-    anchored: bool
-    owners: dict[int, list[str]]
-    hardware: str
-    coarsest_format: str
+    about: dict[str, Any]
+    """Fields of the result's `About` that only now are known. `environment` adds to what is there."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,11 @@ class Printed:
 
 
 @dataclass(frozen=True)
+class Warned:
+    text: str
+
+
+@dataclass(frozen=True)
 class Failed:
     message: str
     frames: list[tuple[str, int, str]] = field(default_factory=list)
@@ -58,4 +62,4 @@ class Failed:
     exception: str = ""
 
 
-Event = Ready | Stepped | Printed | Failed
+Event = Ready | Stepped | Printed | Warned | Failed

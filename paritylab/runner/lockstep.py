@@ -13,6 +13,7 @@ from paritylab.capture.batches import row_digests
 from paritylab.capture.environment import hardware
 from paritylab.capture.snapshot import Snapshot, Start
 from paritylab.engines.precision import EPSILON, coarsest
+from paritylab.engines.state.names import wrapper_prefix
 from paritylab.judge.inputs import judge_rows
 from paritylab.judge.log import Log, StepRecord
 from paritylab.judge.referee import Referee
@@ -26,7 +27,7 @@ from paritylab.runner.feed import Feed
 from paritylab.runner.job import SIDES, Event, Job, Ready, Stepped
 from paritylab.runner.memory import Memory
 from paritylab.runner.side import Side, after_wrap
-from paritylab.runner.terms import current_terms, model_terms, wrapper_prefix
+from paritylab.runner.terms import current_terms, model_terms
 from paritylab.runner.world import World
 from paritylab.runner.writing import Nudger
 
@@ -100,7 +101,9 @@ class Lockstep:
         if world.leader:
             self.referee.begin(0, theirs, ours, self.terms, self.anchored)
             self.referee.sheet.remarks.notes += [UNANCHORED.format(reason)] if reason else []
-            self.emit(Ready(self.anchored, theirs.owners, hardware(world.device), self.terms.coarse))
+            owners = {str(rank): owned for rank, owned in theirs.owners.items()}
+            known = {"anchored": self.anchored, "owners": owners, "coarsest_format": self.terms.coarse}
+            self.emit(Ready(known | {"environment": {"hardware": hardware(world.device)}}))
         self.memory.keep(theirs.state, ours.state, with_history=False)
         self.anchor = Anchor(world, reference, candidate, self.memory, self._elements)
         if not self.anchored:

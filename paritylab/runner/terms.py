@@ -39,9 +39,3 @@ def current_terms(model: Terms, reference: Side, candidate: Side) -> Terms:
         same_optimizer=model.same_optimizer,
         alike_modules=model.alike_modules,
     )
-
-
-def wrapper_prefix(names: list[str], other: list[str]) -> str:
-    """What a wrapper of the user's own has put before every name, so that `names` without it are `other`."""
-    prefix = min(names, key=len, default="").removesuffix(min(other, key=len, default=""))
-    return prefix if prefix.endswith(".") and {name.removeprefix(prefix) for name in names} == set(other) else ""

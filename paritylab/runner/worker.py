@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from paritylab.errors import ParityError
-from paritylab.runner.job import Failed, Job
+from paritylab.runner.job import Failed, Job, Warned
 from paritylab.runner.lockstep import Lockstep
 from paritylab.runner.world import FOREVER, World
 
@@ -29,8 +29,16 @@ def configure(job: Job, device: torch.device) -> None:
         torch.backends.cudnn.benchmark = False
     if device.type == "cuda":
         torch.cuda.set_device(device)
+
+
+def _forward_warnings(channel: Connection) -> None:
+    """To the caller, whose filters apply and who shows each once, not once per rank."""
+    warnings.showwarning = lambda message, category, *_, **__: channel.send(Warned(f"{category.__name__}: {message}"))
     # Scalers skip steps and sharded optimizers delegate them; torch takes both for a wrong order of calls.
     warnings.filterwarnings("ignore", r".*`?lr_scheduler\.step\(\)`? before")
+    # Raised for any model that ends in a Linear. Wrong gradients, if they came of it, would be found.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|deepspeed")
 
 
 def _join_group(job: Job, rank: int, scratch: Path) -> None:
@@ -75,6 +83,7 @@ def run_rank(job: Job, rank: int, scratch: Path, channel: Connection, report: Ca
     world = None
     try:
         devices = job.placement.devices[rank]
+        _forward_warnings(channel)
         configure(job, torch.device(devices[0]))
         if job.placement.backend:
             _join_group(job, rank, scratch)

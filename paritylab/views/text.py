@@ -6,6 +6,7 @@ import math
 import os
 import re
 import textwrap
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,3 +120,12 @@ def as_markdown(result: Result) -> str:
     for title, body in sections.items():
         lines += ["", f"### {title}", "", *body] if body else []
     return "\n".join(lines) + "\n"
+
+
+def write_report(result: Result, path: str, title: str | None = None) -> None:
+    """In the format that the file's ending names; HTML otherwise."""
+    writers = {".md": result.to_markdown, ".json": result.to_json}
+    if writer := writers.get(Path(path).suffix.lower()):
+        writer(path)
+    else:
+        result.to_html(path, title=title)

@@ -28,3 +28,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while is_a(module, "OptimizedModule", *_ROOT_WRAPPERS):
         module = module._modules["_orig_mod" if is_a(module, "OptimizedModule") else "module"]  # type: ignore[assignment]
     return module
+
+
+def wrapper_prefix(names: list[str], other: list[str]) -> str:
+    """What a wrapper of the user's own has put before every name, so that `names` without it are `other`."""
+    prefix = min(names, key=len, default="").removesuffix(min(other, key=len, default=""))
+    return prefix if prefix.endswith(".") and {name.removeprefix(prefix) for name in names} == set(other) else ""

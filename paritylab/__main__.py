@@ -1,0 +1,5 @@
+import sys
+
+from paritylab.cli import main
+
+sys.exit(main())

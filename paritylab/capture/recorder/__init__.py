@@ -1,0 +1,1 @@
+"""Recording a training loop that paritylab does not run."""

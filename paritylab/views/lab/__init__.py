@@ -1,0 +1,1 @@
+"""The widgets. Only this package needs ipywidgets and anywidget."""
