@@ -14,11 +14,13 @@ import torch
 from cases.families import FAMILIES, OPTIMIZERS
 from cases.faults import FAULTS, ONSET, Bed
 from cases.healthy import HEALTHY
+from cases.recorded import diff_of
 
 import paritylab
 from paritylab.judge.verdict import needed_atol
 
 ASSERT_CLOSE = paritylab.Tolerance(rtol=1.3e-6, atol=1e-5)
+RECORDED_STEPS = 20
 BASELINES = ["loss within 1e-3", "assert_close", "bit equality"]
 
 
@@ -35,23 +37,18 @@ def run(reference, candidate, steps):
     return result.with_tolerance("auto"), dict(zip(BASELINES, alarms))
 
 
+def found_as_planted(result, planted):
+    first = result.first
+    return first is not None and (first.step, first.phase) == (planted.step, planted.phase) and first.tensor in planted.tensors
+
+
 def score_fault(fault, bed):
     planted = fault.plant(bed)
     result, alarms = run(planted.reference, planted.candidate, ONSET + 3)
-    first = result.first
-    exact = (
-        first is not None
-        and (first.step, first.phase) == (planted.step, planted.phase)
-        and first.tensor in planted.tensors
-    )
-    named = first is not None and first.signature == fault.signature
-    scores = {"paritylab": first is not None, "exact": exact, "signature": named, "findings": len(result.findings)}
-    return {
-        "as planted": exact and named,
-        "summary": " Then ".join([result.summary, *map(str, result.findings[1:])]),
-        **scores,
-        **alarms,
-    }
+    exact, named = found_as_planted(result, planted), result.first is not None and result.first.signature == fault.signature
+    summary = " Then ".join([result.summary, *map(str, result.findings[1:])])
+    scores = {"paritylab": result.first is not None, "exact": exact, "signature": named}
+    return {"as expected": exact and named and len(result.findings) == 1, "summary": summary, **scores, **alarms}
 
 
 def score_healthy(healthy, bed, most_steps=None):
@@ -59,7 +56,18 @@ def score_healthy(healthy, bed, most_steps=None):
     unequal = result.table.query("drift > 0").step.nunique()
     scores = {"paritylab": result.verdict == "diverged", "inconclusive": result.verdict == "inconclusive"}
     counts = {"steps": unequal, "half": healthy.half, "kinks": bed.family.kinks}
-    return {"as planted": result.ok, "summary": result.summary, **scores, **counts, **alarms}
+    return {"as expected": result.ok, "summary": result.summary, **scores, **counts, **alarms}
+
+
+def score_recorded(kind, case, bed):
+    if kind == "fault":
+        planted = case.plant(bed)
+        result = diff_of(planted.reference, planted.candidate, ONSET + 3)
+        scores = {"as expected": result.first is not None, "recorded exact": found_as_planted(result, planted)}
+    else:
+        result = diff_of(*case.pair(bed), min(case.steps, RECORDED_STEPS))
+        scores = {"as expected": result.ok, "recorded inconclusive": result.verdict == "inconclusive"}
+    return {"summary": result.summary, "recorded": result.first is not None, **scores}
 
 
 def trials(families, seed):
@@ -77,40 +85,44 @@ def label(kind, case, bed):
     return f"{kind}: {case.name} ({bed.family.name}, {bed.optimizer}{precision}, seed {bed.seed})"
 
 
-def score(trial):
+def score(trial, modes):
     kind, case, bed = trial
-    try:
-        row = score_fault(case, bed) if kind == "fault" else score_healthy(case, bed)
-    except paritylab.ParityError as error:
-        row = {"as planted": False, "summary": f"Error: {str(error)[-400:]}", "error": True}
-    if not row["as planted"] or row.get("findings", 1) > 1:
-        print(f"{label(*trial)}\n    {row['summary']}", flush=True)
-    about = {"kind": kind, "case": case.name, "family": bed.family.name, "held out": bed.family.held_out}
-    return {**about, "precision": bed.precision, "optimizer": bed.optimizer, "seed": bed.seed, **row}
-
-
-def share(column):
-    return f"{int(column.fillna(False).sum())} of {len(column)}"
+    row = {"kind": kind, "case": case.name, "family": bed.family.name, "held out": bed.family.held_out}
+    row |= {"precision": bed.precision, "optimizer": bed.optimizer, "seed": bed.seed}
+    for mode in modes:
+        try:
+            live = score_fault if kind == "fault" else score_healthy
+            scores = live(case, bed) if mode == "live" else score_recorded(*trial)
+        except paritylab.ParityError as error:
+            scores = {"as expected": False, "summary": f"Error: {str(error)[-400:]}", "error": True}
+        row[f"{mode} summary"] = scores.pop("summary")
+        if not scores.pop("as expected"):
+            print(f"{mode} {label(*trial)}\n    {row[f'{mode} summary']}", flush=True)
+        row |= scores
+    return row
 
 
 def report(table):
-    lines = {}
-    for name, rows in {"all families": table, "held-out families": table[table["held out"]]}.items():
-        faults, healthy = rows[rows.kind == "fault"], rows[rows.kind == "healthy"]
-        column = lines[name] = {"errors": int(rows.get("error", pd.Series([])).fillna(False).sum())}
-        if len(faults):
-            column |= {f"faults found: {check}": share(faults[check]) for check in ["paritylab", *BASELINES]}
-            column |= {
-                "at the exact step and tensor": share(faults.exact),
-                "with the right signature": share(faults.signature),
-            }
-        if len(healthy):
-            column |= {f"false alarms: {check}": share(healthy[check]) for check in ["paritylab", *BASELINES]}
-            column["inconclusive"] = share(healthy.inconclusive)
-            column["healthy steps, not bit-identical"] = int(healthy.steps.sum())
-            column["  in half precision"] = int(healthy.steps[healthy.half.eq(True)].sum())
-            column["  with ReLU or top-k"] = int(healthy.steps[healthy.kinks.eq(True)].sum())
-    print(pd.DataFrame(lines).to_string())
+    """A trial that ended in an error counts as a miss, and is counted on a line of its own."""
+    faults, healthy = table[table.kind == "fault"], table[table.kind == "healthy"]
+
+    def share(rows, column):
+        return f"{int(rows[column].eq(True).sum())} of {len(rows)}" if column in rows and len(rows) else ""
+
+    checks = ["paritylab", "recorded", *BASELINES]
+    lines = {
+        "faults found": [share(faults, check) for check in checks],
+        "  at the exact step and tensor": [share(faults, "exact"), share(faults, "recorded exact")],
+        "  with the right signature": [share(faults, "signature")],
+        "false alarms": [share(healthy, check) for check in checks],
+        "inconclusive": [share(healthy, "inconclusive"), share(healthy, "recorded inconclusive")],
+        "errors": [share(table, "error") or 0],
+    }
+    if "steps" in healthy:
+        lines["healthy steps, not bit-identical"] = [int(healthy.steps.sum())]
+        lines["  in half precision"] = [int(healthy.steps[healthy.half.eq(True)].sum())]
+        lines["  with ReLU or top-k"] = [int(healthy.steps[healthy.kinks.eq(True)].sum())]
+    print(pd.DataFrame({name: dict(zip(checks, map(str, line))) for name, line in lines.items()}).T.fillna("").to_string())
 
 
 def main():
@@ -118,6 +130,7 @@ def main():
     parser.add_argument("--seed", type=int, default=100, help="seeds below 100 were used for tuning")
     parser.add_argument("--families", nargs="+", choices=[family.name for family in FAMILIES])
     parser.add_argument("--only", default="", help="run the trials whose label contains this text")
+    parser.add_argument("--modes", nargs="+", choices=["live", "recorded"], default=["live", "recorded"])
     parser.add_argument("--jobs", type=int, default=2, help="comparisons at a time")
     parser.add_argument("--csv", help="write a row for each trial to this file")
     options = parser.parse_args()
@@ -126,10 +139,13 @@ def main():
     families = [family for family in FAMILIES if family.name in (options.families or [family.name])]
     chosen = [trial for trial in trials(families, options.seed) if options.only in label(*trial)]
     with ThreadPoolExecutor(options.jobs) as pool:
-        table = pd.DataFrame(pool.map(score, chosen))
+        table = pd.DataFrame(pool.map(lambda trial: score(trial, options.modes), chosen))
     if options.csv:
         table.to_csv(options.csv, index=False)
-    report(table)
+    for title, rows in {"All families": table, "Held-out families": table[table["held out"]]}.items():
+        if len(rows):
+            print(f"\n{title}")
+            report(rows)
 
 
 if __name__ == "__main__":

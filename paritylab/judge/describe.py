@@ -63,7 +63,9 @@ def describe(step: int, key: Key, evidence: Evidence, signature: Signature, **mo
             seen = seen.to(expected.device)
             rank_errors = {rank: distance(part.of(seen), part.of(expected)) / size for rank, part in evidence.shards}
         more |= _place_in_tensor(seen, expected)
-    rank = max(rank_errors, key=rank_errors.__getitem__) if rank_errors else None
+    # Shards that are all wrong single out no rank.
+    stands_out = evidence.replicas or (rank_errors and min(rank_errors.values()) < 0.1 * max(rank_errors.values()))
+    rank = max(rank_errors, key=rank_errors.__getitem__) if stands_out else None
     error = distance(seen, expected) / size
     return plain_finding(
         step, key, signature, error, evidence.limit / size, rank=rank, rank_errors=tuple(rank_errors.items()), **more

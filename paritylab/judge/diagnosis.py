@@ -57,7 +57,7 @@ class Diagnosis:
     def stale_module(self) -> Call | None:
         """The first module that differs at all, if its parameters of one step earlier give exactly its output."""
         call = self.modules.first_unequal()
-        stale = call and self.modules.reproduces(self._traces(Variation(stale=call[0], trace=True)), call)
+        stale = call and self.terms.half_compute and self.modules.reproduces(self._traces(Variation(stale=call[0], trace=True)), call)
         return call if stale else None
 
     def _reproduces(self, variation: Variation, keys: list[Key]) -> bool:
@@ -68,9 +68,12 @@ class Diagnosis:
         now, before = (worst_gaps(self.candidate, reference, keys)[0] for reference in (rerun, self.base))
         return bool(now.distance.sum() < 0.25 * before.distance.sum())
 
+    @property
+    def _other_split(self) -> bool:
+        return self.terms.parts != self.terms.reference_parts or self.detail.other_weights
+
     def _split_explains(self, keys: list[Key]) -> bool:
-        differs = self.terms.parts != self.terms.reference_parts or self.detail.other_weights
-        return differs and self._reproduces(Variation(parts=tuple(range(self.terms.parts))), keys)
+        return self._other_split and self._reproduces(Variation(parts=tuple(range(self.terms.parts))), keys)
 
     def _split_signature(self) -> Signature:
         depends = "Dropout draws its masks per part" if self.base.used_random else "BatchNorm and its like see one part"
@@ -104,8 +107,6 @@ class Diagnosis:
             return Signature("lost precision", f"The module computes in {lower}, which was not declared.")
         if (signature := signature_of(evidence)) is not UNKNOWN:
             return signature
-        if self.stale_module() == call:
-            return Signature("stale", "The module computes with its parameters of the step before.")
         for name in () if self.terms.half_compute else ("tf32", "fp16", "bf16"):
             if self.modules.reproduces(self._traces(Variation(precision=name, trace=True)), call):
                 return Signature("lost precision", f"The module computes in {name}, which was not declared.")
@@ -117,10 +118,12 @@ class Diagnosis:
         return UNKNOWN
 
     def _in_forward(self, found: Departure, departed: dict[Key, float]) -> Finding:
-        by_split = self._split_explains(list(departed))
+        if stale := self.stale_module():
+            return self.stale_finding(stale)
+        split = self._traces(Variation(parts=tuple(range(self.terms.parts)), trace=True)) if self._other_split else []
+        by_split = self.modules.reproduces(split, (found.module, found.call))
         if by_split and self.terms.half_compute:
             # Half-precision floors can hide the first module that the split changes.
-            split = self._traces(Variation(parts=tuple(range(self.terms.parts)), trace=True))
             found = ModuleComparison(split, self.modules.reference, self.terms).first_departure("outputs", []) or found
         seen, expected = torch.from_numpy(found.seen), torch.from_numpy(found.expected)
         evidence = Evidence(candidate=seen, reference=expected, limit=found.limit, sketched=True)

@@ -82,6 +82,8 @@ class Findings:
 
 
 def _alike(earlier: Finding, later: Finding) -> bool:
+    if earlier.phase == "forward" and later.signature == "unknown":
+        return True
     if earlier.signature != later.signature or earlier.phase != later.phase:
         return False
     return earlier.ratio is None or later.ratio is None or abs(earlier.ratio - later.ratio) < abs(earlier.ratio - 1) / 4
