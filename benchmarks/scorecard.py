@@ -39,13 +39,20 @@ def run(reference, candidate, steps):
 
 def found_as_planted(result, planted):
     first = result.first
-    return first is not None and (first.step, first.phase) == (planted.step, planted.phase) and first.tensor in planted.tensors
+    return (
+        first is not None
+        and (first.step, first.phase) == (planted.step, planted.phase)
+        and first.tensor in planted.tensors
+    )
 
 
 def score_fault(fault, bed):
     planted = fault.plant(bed)
     result, alarms = run(planted.reference, planted.candidate, ONSET + 3)
-    exact, named = found_as_planted(result, planted), result.first is not None and result.first.signature == fault.signature
+    exact, named = (
+        found_as_planted(result, planted),
+        result.first is not None and result.first.signature == fault.signature,
+    )
     summary = " Then ".join([result.summary, *map(str, result.findings[1:])])
     scores = {"paritylab": result.first is not None, "exact": exact, "signature": named}
     return {"as expected": exact and named and len(result.findings) == 1, "summary": summary, **scores, **alarms}
@@ -122,7 +129,9 @@ def report(table):
         lines["healthy steps, not bit-identical"] = [int(healthy.steps.sum())]
         lines["  in half precision"] = [int(healthy.steps[healthy.half.eq(True)].sum())]
         lines["  with ReLU or top-k"] = [int(healthy.steps[healthy.kinks.eq(True)].sum())]
-    print(pd.DataFrame({name: dict(zip(checks, map(str, line))) for name, line in lines.items()}).T.fillna("").to_string())
+    print(
+        pd.DataFrame({name: dict(zip(checks, map(str, line))) for name, line in lines.items()}).T.fillna("").to_string()
+    )
 
 
 def main():

@@ -118,7 +118,14 @@ def test_resumed_run_is_aligned_and_a_reset_shuffle_is_found(single, record):
 
 
 def test_two_agents_record_into_separate_folders(single, tmp_path):
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    agent = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     folders = [tmp_path / "nodes" / name for name in "ab"]
     recorder = [sys.executable, "-m", "paritylab", "record"]
     agents = [
@@ -134,7 +141,10 @@ def test_two_agents_record_into_separate_folders(single, tmp_path):
 
 @pytest.mark.parametrize(
     ("framework", "tensor"),
-    [("trainer", "base_model.model.model.layers.1.self_attn.v_proj.lora_B.default.weight"), ("lightning", "net.0.weight")],
+    [
+        ("trainer", "base_model.model.model.layers.1.self_attn.v_proj.lora_B.default.weight"),
+        ("lightning", "net.0.weight"),
+    ],
 )
 def test_framework_jobs(framework, tensor, record):
     script = SCRIPTS / "train_framework.py"
@@ -151,7 +161,10 @@ def test_framework_jobs(framework, tensor, record):
 
 @pytest.mark.parametrize(
     ("code", "reason"),
-    [("print(1)", "never imported torch"), ("import torch; torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()", "no torch.optim optimizer")],
+    [
+        ("print(1)", "never imported torch"),
+        ("import torch; torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()", "no torch.optim optimizer"),
+    ],
 )
 def test_an_empty_recording_says_why(code, reason, tmp_path, capfd):
     assert main(["record", str(tmp_path), "--", sys.executable, "-c", code]) == 2

@@ -17,7 +17,9 @@ from paritylab.runner.trainer import group_size
 from paritylab.runner.world import World
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["cases.faults", "pandas", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"])
+_PROCESSES.set_forkserver_preload(
+    ["cases.faults", "pandas", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"]
+)
 
 
 def _train(pickled, steps, rank, size, folder):
@@ -53,7 +55,10 @@ def diff_of(reference, candidate, steps):
         folders = [Path(scratch, side) for side in ("reference", "candidate")]
         for recipe, folder in zip((reference, candidate), folders):
             size = max(engine.ranks for engine in recipe.engines)
-            ranks = [_PROCESSES.Process(target=_train, args=(cloudpickle.dumps(recipe), steps, rank, size, folder)) for rank in range(size)]
+            ranks = [
+                _PROCESSES.Process(target=_train, args=(cloudpickle.dumps(recipe), steps, rank, size, folder))
+                for rank in range(size)
+            ]
             for rank in ranks:
                 rank.start()
             for rank in ranks:

@@ -101,6 +101,8 @@ def share_of_rows(part: Any, batch: Any) -> int:
 
 def as_bytes(tensor: Tensor) -> Any:
     """A buffer over the tensor's bytes on the host; no copy for a contiguous CPU tensor."""
+    if tensor.dtype == torch.float32 and tensor.is_cpu and not tensor.requires_grad and not tensor.is_sparse:
+        return tensor.numpy().reshape(-1).view(np.uint8) if tensor.is_contiguous() else as_bytes(tensor.contiguous())
     dense = tensor.detach().to_dense().resolve_conj().cpu().contiguous()
     return dense.reshape(-1).view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)
 

@@ -13,6 +13,8 @@ Pair = tuple[Tensor, Tensor]
 
 # On a CPU a batch should stay in cache; on a GPU it should fill the device.
 _BATCH_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 26}
+_SMALL = 2048
+_NUMPY_DTYPES = {torch.float32, torch.float64, torch.int64}
 # Outside this range the squares under a float32 norm overflow or vanish.
 _SAFE_NORMS = (1e-16, 1e18)
 
@@ -53,12 +55,10 @@ def comparable(candidate: Tensor, reference: Tensor) -> Pair:
     return first.reshape(-1), second.reshape(-1)
 
 
-def _batches(pairs: Sequence[Pair]) -> Iterator[tuple[list[int], list[Tensor], list[Tensor]]]:
+def _batches(pairs: dict[int, Pair]) -> Iterator[tuple[list[int], list[Tensor], list[Tensor]]]:
     waiting: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor], list[Tensor], list[int]]] = {}
-    for index, (candidate, reference) in enumerate(pairs):
-        if candidate.shape != reference.shape or not reference.numel():
-            continue
-        candidate, reference = comparable(candidate, reference)
+    for index, pair in pairs.items():
+        candidate, reference = comparable(*pair)
         kind = reference.device, reference.dtype
         indices, candidates, references, size = waiting.setdefault(kind, ([], [], [], [0]))
         indices.append(index)
@@ -92,14 +92,42 @@ def _measure_batch(
         residual = _norms([d.addcmul(r, s, value=-1) for d, r, s in zip(differences, references, slope.unbind())])
     excess = [unmeasured] * len(rtols or ())
     if rtols is not None:
-        torch._foreach_abs_(differences)
-        peak = torch.stack(torch._foreach_max(differences))
+        if norm.is_cpu:  # one pass, where abs and max take two
+            peak = (
+                torch.stack([bound for difference in differences for bound in difference.aminmax()])
+                .view(-1, 2)
+                .abs()
+                .amax(1)
+            )
+        else:
+            peak = torch.stack(torch._foreach_norm(differences, math.inf))
         if rtols and (not peak.is_cpu or float(peak.max()) > enough):
+            torch._foreach_abs_(differences)
             sizes = torch._foreach_abs(references)
             excess = [
                 torch.stack(torch._foreach_max(torch._foreach_add(differences, sizes, alpha=-rtol))) for rtol in rtols
             ]
     return torch.stack([distance, norm, slope, residual, peak, *excess]).double()
+
+
+def _measure_small(pairs: list[Pair], slopes: bool, rtols: Sequence[float] | None) -> np.ndarray:
+    """The same rows for small CPU tensors, joined into one array: a call for each would cost more than its work."""
+    seen, expected = (
+        np.concatenate([tensor.numpy() for tensor in side], axis=None, dtype=float) for side in zip(*pairs)
+    )
+    counts = np.array([reference.numel() for _, reference in pairs])
+    starts = np.cumsum(counts) - counts
+    table = np.full((5 + len(rtols or ()), len(pairs)), math.nan)
+    with np.errstate(all="ignore"):
+        difference = seen - expected
+        table[0], table[1] = (np.sqrt(np.add.reduceat(values * values, starts)) for values in (difference, expected))
+        if slopes:
+            table[2] = np.where(table[1] > 0, np.add.reduceat(difference * expected, starts) / table[1] ** 2, 0)
+            table[3] = np.sqrt(np.add.reduceat((difference - np.repeat(table[2], counts) * expected) ** 2, starts))
+        if rtols is not None:
+            difference, expected = np.abs(difference), np.abs(expected)
+            table[4:] = [np.maximum.reduceat(difference - rtol * expected, starts) for rtol in (0, *rtols)]
+    return table
 
 
 def _measure_carefully(pair: Pair, slopes: bool, rtols: Sequence[float] | None) -> np.ndarray:
@@ -124,7 +152,19 @@ def measure(
     """
     table = np.zeros((5 + len(rtols or ()), len(pairs)))
     by_device: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
-    for indices, candidates, references in _batches(pairs):
+    count = np.array([reference.numel() for _, reference in pairs], dtype=float)
+    small: dict[int, Pair] = {}
+    large: dict[int, Pair] = {}
+    for index, (pair, elements) in enumerate(zip(pairs, count.tolist())):
+        candidate, reference = pair
+        if candidate.shape != reference.shape:
+            table[0, index] = table[3:, index] = -1  # made infinite below, past the second look at what is not finite
+        elif elements:
+            plain = elements <= _SMALL and candidate.dtype in _NUMPY_DTYPES and reference.dtype in _NUMPY_DTYPES
+            (small if plain and candidate.is_cpu and reference.is_cpu else large)[index] = pair
+    if small:
+        table[:, list(small)] = _measure_small(list(small.values()), slopes, rtols)
+    for indices, candidates, references in _batches(large):
         positions, results = by_device.setdefault(references[0].device, ([], []))
         positions.extend(indices)
         results.append(_measure_batch(candidates, references, slopes, rtols, enough))
@@ -133,10 +173,8 @@ def measure(
     low, high = _SAFE_NORMS
     for index in np.flatnonzero(~((table[0] < high) & (table[1] < high)) | ((table[1] > 0) & (table[1] < low))):
         table[:, index] = _measure_carefully(pairs[index], slopes, rtols)
-    for index, (candidate, reference) in enumerate(pairs):
-        if candidate.shape != reference.shape:
-            table[0, index] = table[3:, index] = math.inf
-    count = np.array([reference.numel() for _, reference in pairs], dtype=float)
+    misshapen = table[0] < 0
+    table[0, misshapen] = table[3:, misshapen] = math.inf
     return Gaps(table[0], table[1], count, table[4], table[2], table[3], table[5:].T)
 
 

@@ -50,7 +50,7 @@ def signs(region: Region, device: torch.device) -> Tensor:
     return _signs_at(_indices(region, device))
 
 
-def _flat_start(region: Region) -> int | None:
+def flat_start(region: Region) -> int | None:
     """The index of the region's first element, if its elements follow one another."""
     if not region.start or region.flat:
         return region.start[0] if region.start else 0
@@ -71,6 +71,21 @@ def _fold_run(values: Tensor, start: int) -> Tensor:
         total = folded if total is None else total.add_(folded)
         done += count
     return values.new_zeros(SIZE, dtype=torch.float32) if total is None else total
+
+
+def host_sketch(values: np.ndarray, start: int) -> np.ndarray:
+    """`_fold_run` for float32 on the host, where einsum multiplies and adds in one pass."""
+    table, total, done = _table(torch.device("cpu")).numpy(), np.zeros(SIZE, np.float32), 0
+    while done < len(values):
+        block, offset = divmod(start + done, _BLOCK)
+        column, left = offset % SIZE, min(_BLOCK - offset, len(values) - done)
+        # Whole rows where they are aligned; otherwise, up to the end of this row.
+        rows, width = (left // SIZE, SIZE) if not column and left >= SIZE else (1, min(SIZE - column, left))
+        first, count = _window(block) + offset, rows * width
+        factors = values[done : done + count].reshape(rows, width), table[first : first + count].reshape(rows, width)
+        total[column : column + width] += np.einsum("ij,ij->j", *factors)
+        done += count
+    return total
 
 
 def is_small(region: Region) -> bool:
@@ -100,7 +115,7 @@ def sketch(piece: Piece) -> Tensor:
         target.copy_(values.reshape(target.shape))
         return whole
     values = values.reshape(-1)
-    if (start := _flat_start(region)) is not None:
+    if (start := flat_start(region)) is not None:
         return _fold_run(values, start)
     index = _indices(region, values.device)
     return values.new_zeros(SIZE, dtype=torch.float32).index_add_(0, index % SIZE, values.float() * _signs_at(index))

@@ -81,9 +81,10 @@ class Start:
 
 def read_state(reader: StateReader) -> dict[Key, Piece]:
     """Views of all that outlives a step."""
-    sections = {"optimizer": reader.optimizer_state(), "parameter": reader.parameters(), "buffer": reader.buffers()}
+    with reader.unchanged():
+        sections = {"optimizer": reader.optimizer_state(), "parameter": reader.parameters(), "buffer": reader.buffers()}
     return {
-        (phase, name): Piece(piece.values.to_dense(), piece.region)
+        (phase, name): Piece(piece.values.to_dense(), piece.region) if piece.values.is_sparse else piece
         for phase, pieces in sections.items()
         for name, piece in pieces.items()
     }

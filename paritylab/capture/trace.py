@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,10 +71,18 @@ def _main_tensor(output: Any) -> Tensor | None:
     return None
 
 
+class _Seen(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    version: int
+    summary: Tensor
+    names: list[str]
+
+
 class Tracer:
     def __init__(self, modules: dict[str, nn.Module], generator_state: Callable[[], Any] | None = None) -> None:
         self._generator_state = generator_state
         self._last_state: Any = None
+        self._last: _Seen | None = None
         self.modules = {name or ROOT: module for name, module in modules.items()}
         self.in_backward = False
 
@@ -100,7 +109,11 @@ class Tracer:
                 handle.remove()
 
     def _returned(self, trace: Trace, name: str, unscale: float, module: Any, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if (
+            torch.compiler.is_compiling()
+            or torch._C._are_functorch_transforms_active()
+            or torch.is_inference_mode_enabled()
+        ):
             return
         tensor = _main_tensor(output)
         if tensor is None or is_a(tensor, "DTensor"):
@@ -112,10 +125,17 @@ class Tracer:
             if self._generator_state and (state := self._generator_state()) != self._last_state:
                 self._last_state = state
                 trace.drew_random.add(name)
-        calls.append(_summary(tensor))
-        if tensor.grad_fn is not None:
-            tensor.register_hook(functools.partial(self._received, trace, name, unscale))
+        # A container returns its last child's tensor, which needs no second summary.
+        last = self._last
+        if last is None or last.tensor() is not tensor or last.version != tensor._version:
+            self._last = last = _Seen(weakref.ref(tensor), tensor._version, _summary(tensor), [])
+            if tensor.grad_fn is not None:
+                tensor.register_hook(functools.partial(self._received, trace, last.names, unscale))
+        calls.append(last.summary)
+        last.names.append(name)
 
-    def _received(self, trace: Trace, name: str, unscale: float, gradient: Tensor | None) -> None:
+    def _received(self, trace: Trace, names: list[str], unscale: float, gradient: Tensor | None) -> None:
         if gradient is not None and self.in_backward and gradient.layout == torch.strided:
-            trace.gradients.setdefault(name, []).append(_summary(piece_of(gradient).values) * unscale)
+            summary = _summary(piece_of(gradient).values)
+            for name in names:
+                trace.gradients.setdefault(name, []).append(summary if unscale == 1 else summary * unscale)

@@ -57,7 +57,11 @@ class Diagnosis:
     def stale_module(self) -> Call | None:
         """The first module that differs at all, if its parameters of one step earlier give exactly its output."""
         call = self.modules.first_unequal()
-        stale = call and self.terms.half_compute and self.modules.reproduces(self._traces(Variation(stale=call[0], trace=True)), call)
+        stale = (
+            call
+            and self.terms.half_compute
+            and self.modules.reproduces(self._traces(Variation(stale=call[0], trace=True)), call)
+        )
         return call if stale else None
 
     def _reproduces(self, variation: Variation, keys: list[Key]) -> bool:

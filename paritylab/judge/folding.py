@@ -41,7 +41,9 @@ class Findings:
         finding = self._all[cause]
         new = [key for key in keys if key not in self._accused]
         self._accused |= dict.fromkeys(new, cause)
-        if added := effects([key for key in new if key != (finding.phase, finding.tensor)]):
+        labels = effects([key for key in new if key != (finding.phase, finding.tensor)])
+        listed = set(finding.effects) if labels else set()
+        if added := [label for label in labels if label not in listed]:
             self._all[cause] = dataclasses.replace(finding, effects=(*finding.effects, *added))
             self._changed.add(cause)
 

@@ -119,7 +119,14 @@ class DriftJudge:
         if not self._over:
             departed |= dict.fromkeys(self._lone(wanted, candidate, reference, terms), 0.0)
         self._report(
-            step, [key for key in wanted if key in departed], departed, candidate, reference, terms, earlier_causes
+            step,
+            [key for key in wanted if key in departed],
+            departed,
+            candidate,
+            reference,
+            terms,
+            earlier_causes,
+            sheet,
         )
         self._level = dict(zip(keys, error))
         self._parameter_gap = {key[1]: gap for key, gap in zip(keys, gaps.distance) if key[0] == "parameter"}
@@ -236,6 +243,7 @@ class DriftJudge:
         reference: Snapshot,
         terms: Terms,
         earlier_causes: list[tuple[Finding | None, list[Key]]],
+        sheet: Sheet,
     ) -> None:
         (wrong_input, _), (setting, setting_keys) = earlier_causes
         before = self._previous[0].tensors
@@ -275,7 +283,15 @@ class DriftJudge:
         if everything and self.findings:
             self.findings.fold(everything, 0)
         elif everything:
-            self.findings.fold(everything, self.findings.add(explain(everything)))
+            finding = explain(everything)
+            if terms.half and finding.signature == "unknown" and finding.phase == "gradient" and finding.error < 0.9:
+                self._over = True
+                sheet.remarks.blind.append(
+                    f"at {finding.where}, the error jumps to {finding.error:.0%}. A fault could do that, and so could a "
+                    f"ReLU or top-k that flips in {terms.coarse}. Compare in fp32, or as recipes"
+                )
+            else:
+                self.findings.fold(everything, self.findings.add(finding))
 
     def _loss_signature(self, candidate: Snapshot, reference: Snapshot, terms: Terms) -> Signature:
         values = f"The loss is {candidate.loss:.7g} against {reference.loss:.7g}."

@@ -76,6 +76,11 @@ class Result:
         steps = f"{self.steps} step{'s' * (self.steps != 1)}"
         if self.first:
             return f"Diverged at {self.first.where}: {self.first.signature}."
+        if self.verdict == "rounding" and not self._about.anchored:
+            return (
+                f"Rounding, as far as drift can tell: {steps} fit {self._about.coarsest_format} rounding, "
+                "but a small fault could hide in it."
+            )
         return {
             "identical": f"Identical: every compared tensor has the same bits over {steps}.",
             "rounding": f"Rounding: over {steps} the runs differ by no more than {self._about.coarsest_format} rounding.",

@@ -250,16 +250,17 @@ class Anchor:
         """The optimizer step on the candidate's gradients. Returns the reference's clipping of them."""
         scene, reader, candidate = self.scene, trainer.wrapped.reader, self.scene.candidate
         self.world.report(LABEL, scene.step, "optimizer")
-        self._load(trainer, variation)
         nudge = writing.Nudger(variation.nudge, variation.seed + 2)
         names = [key[1] for key in candidate.raw_gradients() if key[1] not in without]
         final = {name: candidate.final_gradient(name) for name in names}
         clipped = {}
-        with torch.no_grad():
-            if scene.terms.both_clip:
+        if scene.terms.both_clip:
+            with torch.no_grad():
                 writing.write_gradients(reader, {name: candidate.tensors["gradient", name] for name in names}, nudge)
                 trainer.clip()
-                clipped = read_gradients(reader, CLIPPED)
+            clipped = read_gradients(reader, CLIPPED)
+        with torch.no_grad(), reader.unchanged():
+            self._load(trainer, variation)
             if not scene.terms.both_clip or any(name.endswith(CLIPPED) for _, name in candidate.tensors):
                 writing.write_gradients(reader, final, nudge)
             self._write_optimizer_state(trainer)

@@ -79,14 +79,18 @@ def _merged_facts(all_facts: list[dict[str, Any]]) -> dict[str, Any]:
 
 def assemble(world: World, share: Share, holders: int, receivers: int) -> Snapshot:
     """The whole snapshot on the first `receivers` ranks, from the shares of the first `holders`. All ranks call it."""
+    alone = holders == receivers == 1
+    if alone and not world.leader:
+        return Snapshot()
+    if alone and not any(piece.region.start for piece in share.pieces.values()):
+        return _finished(
+            Snapshot({key: piece.values for key, piece in share.pieces.items()}, **share.facts), [share.loss]
+        )
     values = [piece.values for piece in share.pieces.values()]
     digests = checksums(values) if holders > 1 else [0] * len(values)
     labels = [(key, piece.region, checksum) for (key, piece), checksum in zip(share.pieces.items(), digests)]
     manifest = labels, [tensor.dtype for tensor in values], share.loss, share.facts
-    alone = holders == receivers == 1
     manifests = [manifest] if alone else world.gather(manifest)[:holders]
-    if alone and not world.leader:
-        return Snapshot()
 
     owners: dict[_Label, list[int]] = defaultdict(list)
     dtypes: dict[_Label, torch.dtype] = {}
@@ -107,9 +111,13 @@ def assemble(world: World, share: Share, holders: int, receivers: int) -> Snapsh
     snapshot = Snapshot(**_merged_facts([facts for *_, facts in manifests]))
     if world.rank >= receivers:
         return snapshot
-    if terms := [loss for _, _, loss, _ in manifests if loss is not None]:
-        snapshot.tensors[LOSS] = scalar(sum(terms))
     for key in in_model_order(by_key):
         add_to(snapshot, key, [Holding(rank, label[1], label[2], held[label]) for rank, label in by_key[key]])
-    snapshot.parameter_names = frozenset(name for phase, name in by_key if phase == "parameter")
+    return _finished(snapshot, [loss for _, _, loss, _ in manifests])
+
+
+def _finished(snapshot: Snapshot, losses: list[float | None]) -> Snapshot:
+    if terms := [loss for loss in losses if loss is not None]:
+        snapshot.tensors[LOSS] = scalar(sum(terms))
+    snapshot.parameter_names = frozenset(name for phase, name in snapshot.tensors if phase == "parameter")
     return snapshot

@@ -166,10 +166,10 @@ class Trainer:
             )
             self.finish_backward(step)
             self.world.report(self.side, step, "gradient")
-            share.pieces = read_gradients(reader)
+            with reader.unchanged():
+                share.pieces, share.facts["settings"] = read_gradients(reader), reader.settings()
             if self.clip():
                 share.pieces |= read_gradients(reader, CLIPPED)
-            share.facts["settings"] = reader.settings()
             self.world.report(self.side, step, "optimizer")
             self.wrapped.step(self.scaler)
             if self.scaler:

@@ -34,7 +34,7 @@ def _fill(target: Any, whole: Tensor) -> None:
         target.copy_(whole.to(target.dtype).to_sparse(target.sparse_dim()))
         return
     values, region = piece_of(target)
-    values.copy_(region.of(whole))
+    values.copy_(region.of(whole) if region.start else whole)
 
 
 def write_parameters(reader: StateReader, values: dict[str, Tensor], nudge: Nudger) -> None:

@@ -38,7 +38,9 @@ def lora_trainer():
         report_to=[],
         disable_tqdm=True,
     )
-    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens])
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens]
+    )
     double_from_step_7(base.model.layers[1].self_attn.v_proj.lora_B.default.weight, lambda: trainer.state.global_step)
     trainer.train()
     return model

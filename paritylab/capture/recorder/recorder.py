@@ -212,9 +212,11 @@ class Recorder:
             scale = step.loss_scale = float(getattr(optimizer, "loss_scale", 1.0) or 1.0)
             step.clips_inside = engine.gradient_clipping() > 0
         step.skipped |= bool(getattr(optimizer, "found_inf", False))
-        self._add(read_gradients(self._reader, CLIPPED * step.clipped, copy=False), scale)
+        with self._reader.unchanged():
+            self._add(read_gradients(self._reader, CLIPPED * step.clipped, copy=False), scale)
+            by_name = self._reader.settings()
         groups: dict[int, dict[str, Any]] = {}
-        for name, settings in self._reader.settings().items():
+        for name, settings in by_name.items():
             groups.setdefault(id(settings), {"settings": settings, "names": []})["names"].append(name)
         step.groups = list(groups.values())
 
@@ -265,7 +267,7 @@ class Recorder:
             path.unlink(missing_ok=True)
         self._writer = frames.FrameWriter(self._folder / frames.file_name(rank))
         self._writer.append(frames.START, header | {"tensors": packer.entries}, packer.data())
-        self._called = dict.fromkeys(self._called, {})
+        self._called = {module: {} for module in self._called}
 
     @torch.no_grad()
     def _nudge(self, model: nn.Module) -> None:

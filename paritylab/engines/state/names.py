@@ -10,12 +10,13 @@ _ROOT_WRAPPERS = {"DistributedDataParallel", "ShardedDataParallel", "DeepSpeedEn
 
 def is_a(value: object, *class_names: str) -> bool:
     """`isinstance` by class name, which needs no import of an optional library."""
-    return not _lineage(type(value)).isdisjoint(class_names)
+    kind: type = type(value)
+    return _descends(kind, class_names)
 
 
-@functools.cache
-def _lineage(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)
+@functools.lru_cache(maxsize=4096)
+def _descends(kind: type, class_names: tuple[str, ...]) -> bool:
+    return any(base.__name__ in class_names for base in kind.__mro__)
 
 
 @functools.lru_cache(maxsize=65536)

@@ -1,9 +1,10 @@
 """A rank's part of a tensor, and where it lies in the whole."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from paritylab.engines.state.names import is_a
 
@@ -39,10 +40,15 @@ class Piece(NamedTuple):
     region: Region
 
 
+@functools.lru_cache(maxsize=4096)
+def _all_of(shape: tuple[int, ...]) -> Region:
+    return Region(tuple(shape))
+
+
 def piece_of(tensor: Any) -> Piece:
     """The local values of a plain tensor or a DTensor. They share memory with it."""
-    if not is_a(tensor, "DTensor"):
-        return Piece(tensor.detach(), Region(tuple(tensor.shape)))
+    if type(tensor) in (Tensor, nn.Parameter) or not is_a(tensor, "DTensor"):
+        return Piece(tensor.detach() if tensor.requires_grad else tensor, _all_of(tensor.shape))
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     shape, mesh, placements = tuple(tensor.shape), tensor.device_mesh, tensor.placements

@@ -1,3 +1,4 @@
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,14 +37,27 @@ class StateReader:
         self.optimizer = optimizer
         *_, self.local_optimizer = _layers(optimizer)
         self._zero = module.optimizer if is_a(module, "DeepSpeedEngine") else optimizer
+        self._slots: list[Slot] | None = None
         self.prefix = ""
         """Put on every name by a wrapper of the user's own, and taken off again here."""
         self._owner_holds_gradient = is_a(module, "ShardedDataParallel")
 
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A promise that no tensor is replaced meanwhile, so that the model is walked only once."""
+        self._slots = self.slots()
+        try:
+            yield
+        finally:
+            self._slots = None
+
     def slots(self) -> list[Slot]:
+        if self._slots is not None:
+            return self._slots
         found: list[Slot] = []
         seen: set[int] = set()
-        owned = {id(p) for group in self.local_optimizer.param_groups for p in group["params"]}
+        groups = self.local_optimizer.param_groups if self._owner_holds_gradient else ()
+        owned = {id(p) for group in groups for p in group["params"]}
         for prefix, module in self.model.named_modules():
             if is_a(module, "FullyShardedDataParallel"):
                 read = flat.torch_fsdp_slots if hasattr(module, "_handle") else flat.fairscale_fsdp_slots
