@@ -1,10 +1,12 @@
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
-from paritylab import Hooks
+from paritylab import Hooks, Recipe, compare
+from paritylab.examples import plant
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,8 +31,6 @@ def torchrun(ranks):
 
 
 def free_port():
-    import socket
-
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -40,3 +40,25 @@ def run(*command, expect=0, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == expect, done.stdout[-3000:] + done.stderr[-5000:]
     return done
+
+
+HOSTILE_NAME = r"<img src=x onerror=alert(1)> $\frac{$ 層|é"
+
+
+def hostile_recipe():
+    def model():
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 8))
+        layers.add_module(HOSTILE_NAME, torch.nn.Linear(8, 4))
+        return layers
+
+    return Recipe(
+        model=model,
+        data=lambda step: torch.randn(4, 4).index_fill(1, torch.tensor([0]), 123.456),
+        loss=lambda model, batch: model(batch).square().mean(),
+        optimizer=lambda model: torch.optim.Adam(model.parameters()),
+    )
+
+
+def hostile_result():
+    recipe = hostile_recipe()
+    return compare(recipe, plant(recipe, "scaled-gradient", tensor=f"{HOSTILE_NAME}.weight", step=1), 3)

@@ -171,7 +171,8 @@ def measure(
     for positions, results in by_device.values():
         table[:, positions] = torch.cat(results, dim=1).cpu().numpy()
     low, high = _SAFE_NORMS
-    for index in np.flatnonzero(~((table[0] < high) & (table[1] < high)) | ((table[1] > 0) & (table[1] < low))):
+    vanishing = [index for index, (_, reference) in large.items() if table[1, index] < low and reference.any()]
+    for index in [*np.flatnonzero(~((table[0] < high) & (table[1] < high))), *vanishing]:
         table[:, index] = _measure_carefully(pairs[index], slopes, rtols)
     misshapen = table[0] < 0
     table[0, misshapen] = table[3:, misshapen] = math.inf

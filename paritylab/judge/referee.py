@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from paritylab.capture.measure import all_finite, measure
@@ -93,6 +94,7 @@ class Referee:
         same_state = self.terms.same_optimizer
         return not self._non_finite and (last or not self.in_lockstep or not same_state)
 
+    @np.errstate(all="ignore")  # infinite distances and zero norms are expected
     def judge_anchored(self, previous: Snapshot, reruns: Reruns) -> None:
         step, candidate, terms, sheet = self.step, self.candidate, self.terms, self.sheet
         base = reruns.backward(Variation(trace=terms.half_compute))
@@ -119,6 +121,7 @@ class Referee:
         self._backward.judge(step, seen, base, previous, reruns, terms, sheet)
         UpdateJudge(step, candidate, previous, self.findings, terms, sheet).judge(base, reruns, self._setting)
 
+    @np.errstate(all="ignore")  # infinite distances and zero norms are expected
     def judge_drift(self, twin: Snapshot | None, wrong_input: Finding | None = None) -> None:
         candidate, reference = self.candidate, self.reference
         if not self.findings and all(_is_nan(side) and not side.skipped for side in (candidate, reference)):

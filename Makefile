@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: lab test test-gpu lint
+
+lab: .venv/.lab
+	$(BIN)/paritylab lab notebooks
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# torch goes in first, since DeepSpeed looks for it while it builds.
+.venv/.lab: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) --editable ".[lab,fairscale]"
+	touch $@
+
+.venv/.dev: .venv/.lab
+	$(INSTALL) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,37 @@
+"""A quick subset of benchmarks/scorecard.py: each kind of fault once, in the model families by turns."""
+
+import pytest
+from cases.families import FAMILIES
+from cases.faults import FAULTS, Bed
+from cases.healthy import HEALTHY
+from scorecard import score_fault, score_healthy, score_recorded
+
+FAMILY = {family.name: family for family in FAMILIES}
+TURNS = [FAMILY[name] for name in ("mlp", "transformer", "recurrent", "conv", "experts")]
+SLOW = ("deepspeed", "four", "long sums")
+
+
+def chosen(cases):
+    kept = [case for case in cases if not any(word in case.name for word in SLOW)]
+    return [pytest.param(case, turn, id=case.name) for turn, case in enumerate(kept)]
+
+
+def bed(turn, precision):
+    return Bed(TURNS[turn % len(TURNS)], 50 + turn, ("adamw", "sgd")[turn % 2], precision)
+
+
+@pytest.mark.parametrize(("fault", "turn"), chosen(FAULTS))
+def test_fault_is_found_at_its_step_and_tensor_with_its_signature(fault, turn):
+    row = score_fault(fault, bed(turn, fault.precisions[turn % len(fault.precisions)]))
+    assert row["exact"] and row["signature"], row["summary"]
+
+
+@pytest.mark.parametrize(("healthy", "turn"), chosen(HEALTHY))
+def test_healthy_pair_is_clean(healthy, turn):
+    row = score_healthy(healthy, bed(turn, "fp32"), most_steps=12)
+    assert row["as expected"], row["summary"]
+
+
+def test_recorded_column():
+    fault = next(fault for fault in FAULTS if fault.name == "resume zeroes the moments")
+    assert score_recorded("fault", fault, bed(0, "fp32"))["recorded exact"]
