@@ -37,9 +37,7 @@ def frame_cost():
             began = time.process_time()
             board.show(result, "running")
             costs.append(time.process_time() - began)
-        print(
-            f"a frame of {phase} drift at 200 tensors by 500 steps, unfolded: {statistics.median(costs) * 1e3:.0f} ms of CPU"
-        )
+        print(f"a frame of {phase} drift, 200 tensors by 500 steps: {statistics.median(costs) * 1e3:.0f} ms of CPU")
 
 
 def lab_for(steps):

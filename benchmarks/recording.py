@@ -28,13 +28,12 @@ def main(device):
             bare.append(step_seconds(loop))
             with paritylab.record(folder, overwrite=True):
                 recorded.append(step_seconds(loop))
-        size = sum(path.stat().st_size for path in Path(folder).iterdir()) / (STEPS + 1)
+        size = sum(path.stat().st_size for path in Path(folder).iterdir()) / (STEPS + 1)  # with the start
     ratios = sorted(ours / theirs for ours, theirs in zip(recorded, bare))
+    print(f"a bare step takes {statistics.median(bare) * 1e3:.0f} ms")
     print(
-        f"{sum(p.numel() for p in loop.model.parameters()):,} parameters; a bare step takes {statistics.median(bare) * 1e3:.0f} ms"
-    )
-    print(
-        f"recording: {statistics.median(ratios):.3f}x (rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}), {size / 1e6:.2f} MB a step"
+        f"recording: {statistics.median(ratios):.3f}x (quartiles {ratios[ROUNDS // 4]:.2f} and "
+        f"{ratios[-ROUNDS // 4]:.2f}), {size / 1e6:.2f} MB a step"
     )
 
 

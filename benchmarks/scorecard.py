@@ -1,6 +1,6 @@
 """How often paritylab is right, beside three simpler checks.
 
-python benchmarks/scorecard.py --seed 100          # everything; about half an hour on 2 cores
+python benchmarks/scorecard.py     # everything; about an hour on 2 cores
 python benchmarks/scorecard.py --families mlp --only bf16
 """
 
@@ -136,7 +136,7 @@ def report(table):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=100, help="seeds below 100 were used for tuning")
+    parser.add_argument("--seed", type=int, default=200, help="seeds below 200 were used for tuning")
     parser.add_argument("--families", nargs="+", choices=[family.name for family in FAMILIES])
     parser.add_argument("--only", default="", help="run the trials whose label contains this text")
     parser.add_argument("--modes", nargs="+", choices=["live", "recorded"], default=["live", "recorded"])

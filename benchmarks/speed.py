@@ -180,9 +180,9 @@ def steps_part(options):
             usual = statistics.median(theirs[0] for _, theirs in costs)
             with_twins = costs[-1 if microbatches == 1 else 0][0][0] / usual
             print(
-                f"{name}, {label} ({ours.run.wait().verdict}): {ratios} of the hand-written check ({usual * 1e3:.0f} ms a "
-                f"step on {torch.get_num_threads()} threads); the step that measures floors takes {with_twins:.0f} of "
-                f"its steps; peak memory {ours.peak / bare_peak:.1f}x a plain run's",
+                f"{name}, {label} ({ours.run.wait().verdict}): {ratios} of the check by hand "
+                f"({usual * 1e3:.0f} ms a step on {torch.get_num_threads()} threads); the step that measures "
+                f"floors takes {with_twins:.0f} of its steps; peak memory {ours.peak / bare_peak:.1f}x a plain run's",
                 flush=True,
             )
 

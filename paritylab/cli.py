@@ -70,7 +70,7 @@ def _deliver(result: Result, given: argparse.Namespace) -> int:
             (given.save, result.save),
         ):
             if path:
-                write(path)  # type: ignore[operator]
+                write(path)
                 print(f"Wrote {path}")
     return CLEAN if result.ok else DIVERGED if result.first else INCONCLUSIVE
 

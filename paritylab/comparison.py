@@ -68,9 +68,8 @@ def repeat_code(
     changes = {name: getattr(candidate, name) for name in differing_fields(reference, candidate)}
     lines = [f"reference = {origin}{replaced}", f"candidate = reference.replace({_arguments(changes)})"]
     if fault:
-        lines.append(
-            f"candidate = examples.plant(candidate, {fault[0]!r}, {_arguments(dict(zip(('step', 'tensor'), fault[1:])))})"
-        )
+        where = {name: value for name, value in zip(("step", "tensor"), fault[1:]) if value is not None}
+        lines.append(f"candidate = examples.plant(candidate, {fault[0]!r}, {_arguments(where)})")
     lines.append(
         f"result = paritylab.compare(reference, candidate, {', '.join(f'{k}={v!r}' for k, v in given.items())})"
     )

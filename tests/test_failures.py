@@ -158,7 +158,8 @@ noting = recipe.replace(hooks=paritylab.Hooks(after_step=lambda run: open(f"step
 try:
     paritylab.compare(recipe, noting, 10**6, device="cpu")
 except KeyboardInterrupt as interrupt:
-    open("kept", "w").write(f"{interrupt.result.steps >= 2} {paritylab.compare(recipe, recipe, 1, device='cpu').verdict}")
+    verdict = paritylab.compare(recipe, recipe, 1, device="cpu").verdict
+    open("kept", "w").write(f"{interrupt.result.steps >= 2} {verdict}")
 """
     try:
         request = client.execute(code)

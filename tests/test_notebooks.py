@@ -39,7 +39,7 @@ assert abs(with_bias.first.ratio - 4 / 3) < 1e-3
     "05_several_forwards": """
 for cell in [cell for each in fairscale_sweeps + fsdp2_sweeps for cell in each.cells]:
     checkpointed = cell.options["checkpoint"] == "on"
-    assert cell.result and (cell.result.first.phase == "buffer" if checkpointed else cell.result.ok), (cell.label, cell.reason)
+    assert "in the buffer" in cell.reason if checkpointed else cell.result and cell.result.ok, (cell.label, cell.reason)
 assert recomputed.losses.gap.abs().max() < 1e-4 < statistics_gap
 assert fsdp2_sweeps[0].cells[1].result.first.signature == "applied twice"
 """,

@@ -97,6 +97,36 @@ class Experts(nn.Module):
         return x + mixed.view_as(x)
 
 
+class TwoWayGRU(nn.Module):
+    def __init__(self, other_kernel):
+        super().__init__()
+        self.gru = nn.GRU(WIDTH, WIDTH // 2, batch_first=True, bidirectional=True)
+        self.gate, self.norm = linear(other_kernel), nn.RMSNorm(WIDTH)
+
+    def forward(self, x):
+        mixed = x + self.gru(x)[0] * self.gate(x).sigmoid()
+        return self.norm(mixed.to(self.norm.weight.dtype))
+
+
+class Switch(nn.Module):
+    """Each token goes to one ReLU expert, beside a gated one that all share."""
+
+    def __init__(self, other_kernel):
+        super().__init__()
+        self.norm, self.router = nn.LayerNorm(WIDTH), linear(other_kernel, outputs=3)
+        self.shared = named(up=linear(other_kernel, outputs=2 * WIDTH), gate=nn.GLU())
+        self.experts = nn.ModuleList(named(up=linear(other_kernel), act=nn.ReLU()) for _ in range(3))
+
+    def forward(self, x):
+        tokens = self.norm(x).flatten(0, 1)
+        share, chosen = self.router(tokens).softmax(-1).max(dim=-1, keepdim=True)
+        mixed = self.shared(tokens)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen[:, 0] == number).nonzero()[:, 0]
+            mixed = mixed.index_add(0, rows, (expert(tokens[rows]) * share[rows]).to(mixed.dtype))
+        return x + mixed.view_as(x)
+
+
 class ChannelsLast(nn.Conv2d):
     def forward(self, x):
         return super().forward(x.contiguous(memory_format=torch.channels_last)).contiguous()
@@ -214,22 +244,33 @@ FAMILIES = [
         "block.core.fc1",
         "block.core.attention.query",
     ),
-    Family(
-        "recurrent",
-        embedding,
-        Recurrent,
-        sequences,
-        "block.core.lstm.weight_hh_l0",
-        "block.core",
-        "block.core",
-        held_out=True,
-    ),
+    Family("recurrent", embedding, Recurrent, sequences, "block.core.lstm.weight_hh_l0", "block.core", "block.core"),
     Family(
         "experts",
         embedding,
         Experts,
         sequences,
         "block.core.experts.1.up.weight",
+        "block.core",
+        "block.core.router",
+        True,
+    ),
+    Family(
+        "gru",
+        embedding,
+        TwoWayGRU,
+        sequences,
+        "block.core.gru.weight_hh_l0",
+        "block.core",
+        "block.core.gru",
+        held_out=True,
+    ),
+    Family(
+        "switch",
+        embedding,
+        Switch,
+        sequences,
+        "block.core.experts.0.up.weight",
         "block.core",
         "block.core.router",
         True,

@@ -24,10 +24,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         items = [map_leaves(function, item) for item in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        mapped = copy.copy(tree)  # type: ignore[assignment]
+        clone = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            object.__setattr__(mapped, field.name, map_leaves(function, getattr(tree, field.name)))
-        return mapped
+            object.__setattr__(clone, field.name, map_leaves(function, getattr(tree, field.name)))
+        return clone
     return function(tree)
 
 

@@ -85,7 +85,8 @@ class FrameFile:
                     raise FormatError(f"{self.path} is not a paritylab recording. Remove it from the folder.")
                 if version > VERSION:
                     raise FormatError(
-                        f"{self.path} has format version {version}, and this paritylab reads up to {VERSION}. Upgrade it."
+                        f"{self.path} has format version {version}, "
+                        f"and this paritylab reads up to {VERSION}. Upgrade it."
                     )
                 self._end = _SIGNATURE.size
             while self._end and (body := self._end + _LENGTHS.size + _GUARD.size) <= size:
@@ -97,7 +98,8 @@ class FrameFile:
                 kind, text, data, digest = _LENGTHS.unpack(lengths)
                 if text + data > self._limit:
                     raise FormatError(
-                        f"{self.path} has a step of {text + data:,} bytes, over the limit of {self._limit:,}. Record fewer tensors in full."
+                        f"{self.path} has a step of {text + data:,} bytes, over the limit of {self._limit:,}. "
+                        "Record fewer tensors in full."
                     )
                 if body + text + data > size:
                     break

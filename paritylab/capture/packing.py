@@ -32,7 +32,7 @@ def _on_host(piece: Piece) -> tuple[int, np.ndarray] | None:
         return None
     array = values.numpy()
     flat = array.reshape(-1)
-    return xxhash.xxh3_64_intdigest(flat), array.copy() if small else host_sketch(flat, start)
+    return xxhash.xxh3_64_intdigest(flat.data), array.copy() if small else host_sketch(flat, start)
 
 
 class Packer:

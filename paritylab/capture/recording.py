@@ -1,5 +1,6 @@
 """Reading a recording: the files of all ranks, as one run."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -105,9 +106,7 @@ class Recording:
         wholes: dict[Key, list[Holding]] = defaultdict(list)
         headers = []
         for rank, file in enumerate(self._files):
-            header, entries = self._read(
-                file, number, lambda top, data: (top, list(unpack(rank, top["tensors"], data)))
-            )
+            header, entries = self._read(file, number, functools.partial(_with_entries, rank))
             headers.append(header)
             for (phase, name), full, holding in entries:
                 (wholes if full else sketches)[phase, name if phase == "input" else self.rename(name)].append(holding)
@@ -152,19 +151,24 @@ class Recording:
         return snapshot, headers
 
     def tensor(self, step: int, phase: str, name: str) -> Tensor:
-        """A tensor that was stored whole: a small one, or one asked for in full. Inputs are `rank<r>.<call>.<argument>`."""
+        """A small tensor, or one recorded in full. Inputs are named `rank<r>.<call>.<argument>`."""
         if not 0 <= step < self.steps:
             raise FormatError(f"{self.name} has steps 0 to {self.steps - 1}, and no step {step}.")
         full = self.step(step)[0].full or Snapshot()
         if (phase, name) not in full.tensors:
             held = ", ".join(other for _, other in full.keys(phase)[:6]) or "none"
             raise FormatError(
-                f"Step {step} holds no whole {phase} {name!r} (it has: {held}). Record it with `full_steps` and `full_names`."
+                f"Step {step} holds no whole {phase} {name!r} (it has: {held}). "
+                "Record it with `full_steps` and `full_names`."
             )
         return full.tensors[phase, name]
 
     def __repr__(self) -> str:
         return f"<Recording {self.name}: {self.steps} steps on {self.ranks} rank(s)>"
+
+
+def _with_entries(rank: int, header: dict[str, Any], data: memoryview) -> tuple[dict[str, Any], list[Any]]:
+    return header, list(unpack(rank, header["tensors"], data))
 
 
 def _files_in(folder: Path) -> list[Path]:

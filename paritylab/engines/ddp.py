@@ -38,7 +38,7 @@ class DDP(DistributedEngine):
 
         module = nn.parallel.DistributedDataParallel(
             model,
-            bucket_cap_mb=self.bucket_cap_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=self.bucket_cap_mb,
             find_unused_parameters=self.find_unused_parameters,
             gradient_as_bucket_view=self.gradient_as_bucket_view,
             static_graph=self.static_graph,

@@ -94,7 +94,7 @@ class DeepSpeed(DistributedEngine):
         if not self.compile_ops:
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # On a GPU the engine switches off any autocast that was opened outside it.
-        model.forward = autocast(setup.precision, setup.device)(model.forward)  # type: ignore[method-assign]
+        model.forward = autocast(setup.precision, setup.device)(model.forward)
         optimizer = setup.make_optimizer(model)
         module, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=self.configuration(setup))
         return _DeepSpeedWrapped(module, optimizer, setup)

@@ -1,7 +1,6 @@
 """Dataclass fields as user-facing options: one description serves validation, widgets and flags."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import types
@@ -103,7 +102,6 @@ def _describe(field: dataclasses.Field[Any], annotation: Any) -> Option:
     )
 
 
-@functools.cache
 def options_of(owner: type) -> tuple[Option, ...]:
     annotations = typing.get_type_hints(owner)
     return tuple(_describe(field, annotations[field.name]) for field in dataclasses.fields(owner))

@@ -1,6 +1,7 @@
 """Activation checkpointing that leaves every module and parameter under its own name."""
 
 import functools
+from collections.abc import Callable
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -19,5 +20,5 @@ def recompute(model: nn.Module, patterns: tuple[str, ...], kind: str) -> None:
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
 
-def _reentrant(forward: functools.partial[object], *args: object, **kwargs: object) -> object:
+def _reentrant(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=True)

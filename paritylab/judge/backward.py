@@ -12,7 +12,7 @@ from paritylab.judge import thresholds
 from paritylab.judge.describe import describe, evidence_for
 from paritylab.judge.diagnosis import Diagnosis
 from paritylab.judge.finding import Finding
-from paritylab.judge.floors import FloorCache, Floors, Twins, rows_commute
+from paritylab.judge.floors import FloorCache, Floors, Twins, rows_commute, typical_norms
 from paritylab.judge.folding import Findings
 from paritylab.judge.log import Sheet
 from paritylab.judge.pairing import nearest_loss_first, worst_gaps
@@ -223,8 +223,7 @@ class BackwardJudge:
         """Large errors that were cleared, and tensors whose limit would pass anything."""
         if not passed.any():
             return
-        sizes, counts = gaps.norm[limits.is_gradient], gaps.count[limits.is_gradient]
-        typical = np.linalg.norm(sizes) / math.sqrt(max(counts.sum(), 1)) * np.sqrt(gaps.count)
+        typical = typical_norms(gaps, limits.is_gradient)
         # Noise in a gradient far below the others, such as a key bias's, is expected and harmless.
         matters = passed & (gaps.norm > 0.1 * typical) & (gaps.count >= thresholds.MIN_ELEMENTS)
         error, limit = relative(gaps.distance, gaps.norm), relative(limits.distance, gaps.norm)

@@ -84,7 +84,7 @@ class Diagnosis:
         return Signature(
             "batch split",
             f"The candidate splits the batch into {self.terms.parts} parts and the reference into "
-            f"{self.terms.reference_parts}. {depends}, and the reference gives the candidate's result when split alike.",
+            f"{self.terms.reference_parts}. {depends}, and split alike, the reference gives the same result.",
             advice=f"This is no fault of the wrapper. Compare like for like, with {self.terms.like_for_like}.",
         )
 

@@ -25,6 +25,11 @@ class Floors:
     """For an error that is a pure scale. A flipped ReLU raises the other floor, but not this one."""
 
 
+def typical_norms(gaps: Gaps, is_gradient: np.ndarray) -> np.ndarray:
+    """The norm that each tensor would have if its elements were the size of the average gradient element."""
+    return np.linalg.norm(gaps.norm[is_gradient]) * np.sqrt(gaps.count / max(gaps.count[is_gradient].sum(), 1))
+
+
 class Twins:
     """Runs the twins of one step, and keeps only their distances from it."""
 
@@ -71,8 +76,13 @@ class Twins:
         if self.base.used_random and abs(exact.loss - self.base.loss) > 1e-5 * loss and overall > 1e-3:
             return
         self._ordinary.append(gaps)
-        spread = min(thresholds.FORMULA_SPREAD * overall, thresholds.LOGIT_SIZE * EPSILON["fp32"] / max(loss, 1e-30))
-        self._allowance = np.maximum(self._allowance, spread * gaps.norm * (self.is_gradient | self.is_loss))
+        # A tensor that only the best-fitted rows reach, such as an expert's, cancels worse than the rest.
+        measured = thresholds.FORMULA_SPREAD * np.maximum(overall * gaps.norm, gaps.distance * self.is_gradient)
+        usual_size = np.maximum(gaps.norm, typical_norms(gaps, self.is_gradient) * self.is_gradient)
+        possible = thresholds.LOGIT_SIZE * EPSILON["fp32"] / max(loss, 1e-30) * usual_size
+        self._allowance = np.maximum(
+            self._allowance, np.minimum(measured, possible) * (self.is_gradient | self.is_loss)
+        )
 
     def run_confirming(self, same_forward: bool, shuffle: bool) -> None:
         unit = 0.0 if same_forward else EPSILON[self.terms.compute]
@@ -115,10 +125,8 @@ class Twins:
         least = np.maximum(self._least(candidate), self._allowance)
         floor = np.max([least, *(twin.distance for twin in self._ordinary + self._wide)], axis=0)
         # A gradient that is all noise may be exactly zero in one kernel and not in another.
-        sizes, counts = gaps.norm[self.is_gradient], gaps.count[self.is_gradient]
-        typical_element = np.linalg.norm(sizes) / math.sqrt(max(counts.sum(), 1))
         noise = self.is_gradient & (floor >= thresholds.NOISE_SHARE * gaps.norm)
-        floor = np.maximum(floor, noise * self.terms.epsilon * typical_element * np.sqrt(gaps.count))
+        floor = np.maximum(floor, noise * self.terms.epsilon * typical_norms(gaps, self.is_gradient))
         along = [least]
         for twin in self._ordinary:
             shift = np.abs(twin.slope) * twin.norm

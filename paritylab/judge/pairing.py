@@ -29,7 +29,7 @@ def worst_gaps(
     gaps = measure(pairs, **options)
     if len(pairs) == len(keys):
         return gaps, np.array(ranks)
-    order = np.lexsort((-gaps.distance, owners))
+    order = np.lexsort((-gaps.distance, np.array(owners)))
     worst = order[np.searchsorted(np.array(owners)[order], np.arange(len(keys)))]
     worst_of = Gaps(**{name: column[worst] for name, column in vars(gaps).items()})
     starts = np.searchsorted(owners, np.arange(len(keys)))

@@ -132,7 +132,9 @@ class _Examination:
         if wrong and len(wrong) < len(pieces):
             return Signature("one shard", f"Only the shard of {_ranks(wrong)} wrong; the other shards are right.")
         ratios = {rank: self.scale_between(*pair) for rank, pair in pieces.items()}
-        if len(ratios) > 1 and None not in ratios.values() and self.scale_between(self.seen, self.expected) is None:
+        found = [ratio for ratio in ratios.values() if ratio is not None]
+        noise = max(1e-4, self.evidence.limit / (norm(self.expected) or 1))
+        if len(found) == len(ratios) > 1 and max(found) - min(found) > noise * max(map(abs, found)):
             listed = ", ".join(f"{ratio:.4g} on rank {rank}" for rank, ratio in ratios.items())
             return Signature("ratio per shard", f"Each shard is scaled by a ratio of its own: {listed}.")
         return None

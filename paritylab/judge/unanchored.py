@@ -230,8 +230,8 @@ class DriftJudge:
         if limits and np.median(limits) >= 0.9 * thresholds.BLIND_LIMIT and not self._over and not self.findings:
             self._over = True
             sheet.remarks.blind.append(
-                f"from step {step} on the runs have drifted so far that a doubled gradient would pass, so the comparison "
-                f"is blind. The steps before agree. To go further, start both runs from one checkpoint of step {step}"
+                f"from step {step} on the runs have drifted so far that a doubled gradient would pass, so the "
+                f"comparison is blind. To go further, start both runs from one checkpoint of step {step}"
             )
 
     def _report(
@@ -287,7 +287,7 @@ class DriftJudge:
             if terms.half and finding.signature == "unknown" and finding.phase == "gradient" and finding.error < 0.9:
                 self._over = True
                 sheet.remarks.blind.append(
-                    f"at {finding.where}, the error jumps to {finding.error:.0%}. A fault could do that, and so could a "
+                    f"at {finding.where}, the error jumps to {finding.error:.0%}. A fault could do that, or a "
                     f"ReLU or top-k that flips in {terms.coarse}. Compare in fp32, or as recipes"
                 )
             else:

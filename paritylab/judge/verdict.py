@@ -56,7 +56,7 @@ def first_failure(rows: Rows, rtols: tuple[float, ...], limits: Tolerance) -> tu
         error=float(lower[row]),
         limit=limits.atol,
         signature="beyond tolerance",
-        cause=f"Its largest difference is {rows['max_abs'][row]:.3g}, beyond rtol={limits.rtol:g}, atol={limits.atol:g}.",
+        cause=f"It differs by up to {rows['max_abs'][row]:.3g}, beyond rtol={limits.rtol:g}, atol={limits.atol:g}.",
     )
     return finding, True
 

@@ -83,7 +83,7 @@ class Result:
             )
         return {
             "identical": f"Identical: every compared tensor has the same bits over {steps}.",
-            "rounding": f"Rounding: over {steps} the runs differ by no more than {self._about.coarsest_format} rounding.",
+            "rounding": f"Rounding: over {steps} the runs differ only by {self._about.coarsest_format} rounding.",
             "within_tolerance": f"Within tolerance: over {steps} every element passes {self._tolerance_text}.",
         }.get(self.verdict, f"Inconclusive, because {self.reason}.")
 

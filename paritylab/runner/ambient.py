@@ -65,7 +65,7 @@ def _tolerant(get: Callable[[], Any], put: Callable[[Any], Any]) -> _Switch:
 def _switches() -> list[_Switch]:
     backends, cuda = torch.backends, torch.backends.cuda
     newer_tf32 = cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul  # type: ignore[attr-defined]
-    per_device = [
+    per_device: list[Any] = [
         (torch.is_autocast_enabled, torch.set_autocast_enabled),
         (torch.get_autocast_dtype, torch.set_autocast_dtype),
     ]
@@ -78,7 +78,7 @@ def _switches() -> list[_Switch]:
             (functools.partial(get, kind), functools.partial(put, kind))
             for get, put in per_device
             for kind in ("cpu", "cuda")
-        ),  # type: ignore[arg-type]
+        ),
         # torch refuses to run if its old and new TF32 switches disagree, so both are kept, the old ones first.
         _tolerant(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         _tolerant(*_attribute(backends.cudnn, "allow_tf32")),

@@ -161,7 +161,7 @@ class Anchor:
         else:
             chosen = [self._candidates_parts()[number] for number in variation.parts]
             ranks = trainer.engine.data_ranks
-            idle = [chosen[0]._replace(count=0) for _ in range(-len(chosen) % ranks)]  # all ranks must run alike
+            idle = [chosen[0]._replace(items=0) for _ in range(-len(chosen) % ranks)]  # all ranks must run alike
             parts = (chosen + idle)[self.world.rank % ranks :: ranks]
         if variation.shuffle:
             orders = [random.Random(variation.seed).sample(range(n := row_count(p.batch)), n) for p in parts]

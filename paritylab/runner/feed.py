@@ -42,9 +42,9 @@ class Feed:
 class Part(NamedTuple):
     number: int
     batch: Any
-    count: float
+    items: float
     total: float
-    """The part's loss enters the whole batch's with the weight count / total."""
+    """The part's loss enters the whole batch's with the weight items / total."""
 
 
 def cut(recipe: Recipe, batch: Any, parts: int) -> list[Part]:

@@ -151,7 +151,7 @@ class Lockstep:
         slots = self.reference.trainer.wrapped.reader.slots() if self.reference.trainer else []
         arrivals: list[str] = []
         handles = [
-            slot.holder.register_post_accumulate_grad_hook(lambda _, name=slot.name: arrivals.append(name))  # type: ignore[misc]
+            slot.holder.register_post_accumulate_grad_hook(lambda _, name=slot.name: arrivals.append(name))
             for slot in slots
             if slot.offset is None and slot.holder.requires_grad and slot.holder.is_leaf
         ]
@@ -182,7 +182,7 @@ class Lockstep:
         self._resume(step)
         reference, taped = self._reference_step(step, batches["reference"])
         candidate = self.candidate.step(step, batches["candidate"], self._receivers, traced=self.anchored)
-        twin = self.twin and self.twin.step(step, batches["reference"], 1)
+        twin = self.twin.step(step, batches["reference"], 1) if self.twin else None
         last = step == self.job.steps - 1
         world.report("judge", step, "measuring" if world.leader else "waiting")
         if world.leader:

@@ -13,7 +13,7 @@ class ModelView:
         vars(self).update(_model=model, _wrapper=wrapper)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -55,10 +55,10 @@ def place(recipes: tuple[Recipe, ...], device: str | torch.device, gpus: int) ->
     notes = ["With too few GPUs, each rank's second device was the same as its first."] if split else []
     devices = [(f"cuda:{rank % gpus}",) * 2 for rank in range(ranks)]
     if gpus >= ranks:
-        return placed(devices, "nccl", *notes)  # type: ignore[arg-type]
+        return placed(devices, "nccl", *notes)
     unwilling = [type(engine).__name__ for engine in engines if engine.ranks > gpus and not engine.shares_gpu]
     if not unwilling:
-        return placed(devices, "gloo", *notes, f"{ranks} ranks shared {gpus} GPU(s), over gloo.")  # type: ignore[arg-type]
+        return placed(devices, "gloo", *notes, f"{ranks} ranks shared {gpus} GPU(s), over gloo.")
     problem = f"{unwilling[0]} needs a GPU for each of its {ranks} ranks, and there are {gpus}"
     if wanted == "cuda":
         raise RecipeError(f"{problem}. Lower world_size, or pass device='auto' to fall back on the CPU.")

@@ -216,8 +216,8 @@ class _Pair:
             both_clip=all(clips),
             one_clips=any(clips) and not all(clips),
         )
-        rows = [[rank["inputs"] for rank in facts] for facts in (theirs, ours)]
-        wrong_input = judge_recorded_rows(step, *rows, self._earlier_rows)
+        fed, expected = ([rank["inputs"] for rank in facts] for facts in (theirs, ours))
+        wrong_input = judge_recorded_rows(step, fed, expected, self._earlier_rows)
         self._remember_rows(theirs)
         candidate.clipped_while_scaled = theirs[0]["clipped_while_scaled"] and not ours[0]["clipped_while_scaled"]
         self.referee.observe(step, candidate, reference, terms)
@@ -233,7 +233,8 @@ class _Pair:
             if side.steps - skip < longest:
                 how = "ends" if side.ended else "is truncated, or still being written,"
                 record.remarks.doubts.append(
-                    f"the {label}'s recording {how} after {side.steps - skip} of {longest} steps. Pass steps={done} to judge only those"
+                    f"the {label}'s recording {how} after {side.steps - skip} of {longest} steps. "
+                    f"Pass steps={done} to judge only those"
                 )
         return record
 

@@ -130,13 +130,13 @@ class Trainer:
                 if tracer:
                     tracer.in_backward = True
                 self.world.report(self.side, step, "backward")
-                factor = part.count * ranks / part.total * scale  # the engine averages over ranks
+                factor = part.items * ranks / part.total * scale  # the engine averages over ranks
                 weighted = loss if factor == 1 else loss * factor
                 self.wrapped.backward(self.scaler.scale(weighted) if self.scaler else weighted)
             self.streams[part.number] = RandomStream.current(device)
             used_random |= self.streams[part.number] != before
-            if part.count:  # a part of nothing but padding has no loss
-                terms.append((loss.detach(), part.count / part.total))
+            if part.items:  # a part of nothing but padding has no loss
+                terms.append((loss.detach(), part.items / part.total))
                 self.traces += [trace] if tracer else []
         facts = {"used_random": used_random, "loss_scale": loss_scale, "loss_format": format_of(loss.dtype) or "fp32"}
         total = sum(float(value) * weight for value, weight in terms)

@@ -81,7 +81,7 @@ def write_settings(reader: StateReader, settings: dict[str, dict[str, Any]]) -> 
 def write_optimizer_state(
     reader: StateReader, entries: dict[str, dict[str, Tensor]], number_keys: frozenset[str], exclusive: bool
 ) -> None:
-    """`entries` are by parameter and key. Unless `exclusive`, only entries that the optimizer already has are written."""
+    """`entries` are by parameter and key. Unless `exclusive`, the optimizer gains and loses no entry."""
     optimizer = reader.local_optimizer
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     for slot in reader.slots():

@@ -21,7 +21,8 @@ _PATTERNS = Markup(
     '<defs><pattern id="paritylab-missing" width="6" height="6" patternUnits="userSpaceOnUse">'
     f'<path d="M0 6L6 0" stroke="{palette.NEUTRAL}"/></pattern>'
     '<pattern id="paritylab-nan" width="6" height="6" patternUnits="userSpaceOnUse">'
-    f'<rect width="6" height="6" fill="{palette.NON_FINITE}"/><path d="M0 6L6 0M0 0L6 6" stroke="#000"/></pattern></defs>'
+    f'<rect width="6" height="6" fill="{palette.NON_FINITE}"/>'
+    '<path d="M0 6L6 0M0 0L6 6" stroke="#000"/></pattern></defs>'
 )
 
 

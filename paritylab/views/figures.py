@@ -119,7 +119,10 @@ def history(result: Result, tensor: str | None, phase: str | None) -> Figure:
     figure = _figure(3.2)
     axes = figure.subplots()
     for name, colour, dashes in charts.HISTORY_LINES:
-        style = {"linestyle": "-" if dashes == "none" else "--", "marker": "." if name == "error" else ""}
+        style: dict[str, Any] = {
+            "linestyle": "-" if dashes == "none" else "--",
+            "marker": "." if name == "error" else "",
+        }
         axes.plot(series["step"], series[name], color=colour, label=name, **style)
     _log_scale(axes, *(series[name] for name, _, _ in charts.HISTORY_LINES))
     _step_axis(axes, result)

@@ -134,7 +134,7 @@ class StateReader:
     def ties(self) -> dict[str, str]:
         """Each further name of a shared parameter, with its first name."""
         first: dict[int, str] = {}
-        found = {}
+        found: dict[str, str] = {}
         for prefix, module in self.model.named_modules(remove_duplicate=False):
             # Between steps, flattening wrappers leave plain tensors or nothing in place of the parameters.
             for holder in flat.holders(module) if is_a(module, "FullyShardedDataParallel") else ():

@@ -48,7 +48,7 @@ class Lab:
             "Run": button("Run", self._start_from_button, button_style="primary"),
             "Pause": button("Pause", self._pause_or_resume),
             "Step": button("Step", self._step),
-            "Stop": button("Stop", lambda: self.run and self.run.stop()),
+            "Stop": button("Stop", lambda: self.run.stop() if self.run else None),
         }
         self._board.rerun.on_click(lambda _: self._start_from_button())
         self._form = Form(recipes, candidate, steps, self._refresh_controls)
