@@ -3,6 +3,7 @@
 import importlib.machinery
 import io
 import itertools
+import marshal
 import sys
 import types
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ class _Pickler(cloudpickle.Pickler):
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file name, which tracebacks need
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType and obj.__name__ in sys.modules:
             return importlib.import_module, (obj.__name__,)  # torch.backends.cudnn and its like
         name = getattr(obj, "__module__", None) if isinstance(obj, types.FunctionType | type) else None
