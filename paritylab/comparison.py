@@ -131,6 +131,7 @@ def launch(
     job = Job(
         recipes={side: shipped(recipe, side, vars(recipe)) for side, recipe in recipes.items()},
         data={side: shipped(data, side, {"data": data}) for side, data in sources.items()},
+        other_loss=candidate.loss is not reference.loss,
         steps=settings.steps,
         tolerance=settings.tolerance,
         stop_at_first=settings.stop_at_first,

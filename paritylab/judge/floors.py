@@ -80,9 +80,9 @@ class Twins:
         measured = thresholds.FORMULA_SPREAD * np.maximum(overall * gaps.norm, gaps.distance * self.is_gradient)
         usual_size = np.maximum(gaps.norm, typical_norms(gaps, self.is_gradient) * self.is_gradient)
         possible = thresholds.LOGIT_SIZE * EPSILON["fp32"] / max(loss, 1e-30) * usual_size
-        self._allowance = np.maximum(
-            self._allowance, np.minimum(measured, possible) * (self.is_gradient | self.is_loss)
-        )
+        # That bound keeps out a ReLU that flips in fp64, but is too low where fitted and unfitted rows mix.
+        allowed = measured if self.terms.other_loss else np.minimum(measured, possible)
+        self._allowance = np.maximum(self._allowance, allowed * (self.is_gradient | self.is_loss))
 
     def run_confirming(self, same_forward: bool, shuffle: bool) -> None:
         unit = 0.0 if same_forward else EPSILON[self.terms.compute]

@@ -20,6 +20,8 @@ class Terms:
     reference_parts: int = 1
     both_clip: bool = False
     one_clips: bool = False
+    other_loss: bool = False
+    """The two recipes have different loss functions."""
     same_optimizer: bool = True
     alike_modules: frozenset[str] = frozenset()
     """Modules of the same class, inside a parent of the same class, on both sides. Their outputs mean the same."""

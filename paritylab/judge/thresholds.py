@@ -30,7 +30,7 @@ BLIND_LIMIT = 1.0
 # Near zero loss, two correct formulas differ by up to this many times the reference's own fp64 gap...
 FORMULA_SPREAD = 32.0
 # ...but by no more than the rounding of logits of this size, over the loss.
-LOGIT_SIZE = 64.0
+LOGIT_SIZE = 32.0
 
 # A pure scale: the slope is off by this many times the error that remains.
 PURE_SCALE = 30.0

@@ -16,6 +16,7 @@ class Job:
     """Pickled, by side and without their data. Each copy of a model is built from a fresh unpickling."""
     data: dict[str, bytes]
     """The candidate's is absent where it is the reference's."""
+    other_loss: bool
     steps: int
     tolerance: str | Tolerance
     stop_at_first: bool

@@ -95,7 +95,10 @@ class Lockstep:
         reason = world.share(self._reason_not_to_anchor(ours, theirs) if world.leader else None)
         self.anchored = not reason
         self._model_terms, self._elements = world.share(
-            (model_terms(ours, theirs), sum(ours.state.tensors[key].numel() for key in ours.state.keys("parameter")))
+            (
+                model_terms(ours, theirs, self.job.other_loss),
+                sum(ours.state.tensors[key].numel() for key in ours.state.keys("parameter")),
+            )
         )
         self.terms = current_terms(self._model_terms, reference, candidate)
         if world.leader:

@@ -1,5 +1,7 @@
 """Reading off two sides what the judge may know about them."""
 
+import dataclasses
+
 from paritylab.capture.snapshot import Start
 from paritylab.capture.trace import ROOT
 from paritylab.engines.precision import coarsest, format_of
@@ -12,11 +14,12 @@ def _alike(ours: dict[str, str], theirs: dict[str, str]) -> frozenset[str]:
     return frozenset(name or ROOT for name in same if name.rpartition(".")[0] in same)
 
 
-def model_terms(reference: Start, candidate: Start) -> Terms:
+def model_terms(reference: Start, candidate: Start, other_loss: bool) -> Terms:
     """The part that never changes during a comparison."""
     stored = (format_of(reference.state.tensors[key].dtype) for key in reference.state.keys("parameter"))
     return Terms(
         compute=coarsest(*stored),
+        other_loss=other_loss,
         same_optimizer=reference.optimizer == candidate.optimizer,
         alike_modules=_alike(reference.module_kinds, candidate.module_kinds),
     )
@@ -27,7 +30,8 @@ def current_terms(model: Terms, reference: Side, candidate: Side) -> Terms:
     lowered = [side.recipe.precision for side in sides if side.recipe.precision != "fp32"]
     reduce = [side.engine.reduce_format for side in sides if side.engine.reduce_format not in (None, "fp32")]
     clipping = [side.recipe.clip_norm is not None for side in sides]
-    return Terms(
+    return dataclasses.replace(
+        model,
         compute=coarsest(*lowered, *(side.engine.compute_format for side in sides), model.compute),
         reduce=coarsest(*reduce) if reduce else None,
         weights=candidate.engine.weight_format or reference.engine.weight_format,
@@ -36,6 +40,4 @@ def current_terms(model: Terms, reference: Side, candidate: Side) -> Terms:
         reference_parts=reference.engine.data_ranks * reference.recipe.microbatches,
         both_clip=all(clipping),
         one_clips=any(clipping) and not all(clipping),
-        same_optimizer=model.same_optimizer,
-        alike_modules=model.alike_modules,
     )
