@@ -26,5 +26,5 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.lab
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable ".[deepspeed,huggingface,dev]"
 	touch $@

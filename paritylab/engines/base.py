@@ -38,11 +38,14 @@ class Wrapped:
     clips_inside_step = False
     """True where the clipped gradients cannot be read, because the optimizer step makes them."""
 
-    def __init__(self, module: nn.Module, optimizer: Optimizer, setup: Setup) -> None:
+    def __init__(
+        self, module: nn.Module, optimizer: Optimizer, setup: Setup, named_by: nn.Module | None = None
+    ) -> None:
+        """`named_by` is the original model, for a wrapper that shares its parameters under other names."""
         self.module = module
         self.optimizer = optimizer
         self.setup = setup
-        self.reader = StateReader(module, optimizer)
+        self.reader = StateReader(module if named_by is None else named_by, optimizer)
 
     def make_scaler(self) -> Any:
         return torch.amp.GradScaler(self.setup.device.type)
@@ -56,6 +59,9 @@ class Wrapped:
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def after_last_backward(self) -> None:
+        """Once a step, before the gradients are read."""
 
     def clip(self, max_norm: float) -> None:
         nn.utils.clip_grad_norm_(self.module.parameters(), max_norm)

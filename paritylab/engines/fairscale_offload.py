@@ -12,7 +12,6 @@ from paritylab.engines.base import Engine, Setup, Wrapped
 from paritylab.engines.fairscale_import import fairscale_module
 from paritylab.engines.options import option
 from paritylab.engines.precision import autocast
-from paritylab.engines.state import StateReader
 from paritylab.errors import RecipeError
 
 _OFFLOAD = "experimental.nn.offload"
@@ -123,6 +122,4 @@ class FairScaleOffload(Engine):
                 _simulate_late_copies(shard)
             if self.wait_for_copies:
                 _wait_for_copies(shard)
-        wrapped = _OffloadWrapped(module, setup.make_optimizer(module), setup)
-        wrapped.reader = StateReader(model, wrapped.optimizer)  # the slices rename the parameters, but share them
-        return wrapped
+        return _OffloadWrapped(module, setup.make_optimizer(module), setup, named_by=model)

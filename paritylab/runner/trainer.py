@@ -138,6 +138,7 @@ class Trainer:
             if part.items:  # a part of nothing but padding has no loss
                 terms.append((loss.detach(), part.items / part.total))
                 self.traces += [trace] if tracer else []
+        self.wrapped.after_last_backward()
         facts = {"used_random": used_random, "loss_scale": loss_scale, "loss_format": format_of(loss.dtype) or "fp32"}
         total = sum(float(value) * weight for value, weight in terms)
         return Share(loss=total if self.world.rank < ranks else None, facts=facts)

@@ -140,7 +140,7 @@ def _first_divergence(result: Result, first: Finding, grid: Grid, panel: Panel) 
     side, shift = ("end", -6) if x > _LEFT + _PLOT_WIDTH / 2 else ("start", 6)
     parts = [
         element("line", x1=x, x2=x, y1=24, y2=218, stroke=palette.ALARM, stroke_width=1.5, stroke_dasharray="3 3"),
-        text(x + shift, 38, f"first divergence, step {first.step}", side, fill=palette.ALARM, font_weight=600),
+        text(x + shift, 138, f"first divergence, step {first.step}", side, fill=palette.ALARM, font_weight=600),
     ]
     keys = [(grid.view.phase, name) for name in (first.tensor, first.tensor.rpartition(".")[0])]
     series = next((result._log.rows.keys.index(key) for key in keys if key in result._log.rows.keys), None)

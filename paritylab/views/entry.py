@@ -9,6 +9,7 @@ from paritylab.judge.tolerance import Tolerance, checked_tolerance
 from paritylab.recipe import Recipe
 from paritylab.result import Result
 from paritylab.sweeping import Sweep
+from paritylab.views.flags import find_recipe
 
 
 def notebook_names() -> dict[str, Any]:
@@ -17,7 +18,7 @@ def notebook_names() -> dict[str, Any]:
 
 
 def lab(
-    recipe: Recipe | Result | Sweep | None = None,
+    recipe: Recipe | str | Result | Sweep | None = None,
     candidate: Recipe | None = None,
     *,
     steps: int = 50,
@@ -27,8 +28,8 @@ def lab(
     """Widgets to set up a comparison, watch it train and look into the result.
 
     Args:
-        recipe: Offered first, before the notebook's other recipes and the built-in ones. A result or a sweep
-            opens for viewing.
+        recipe: Offered first, before the notebook's other recipes and the built-in ones. A name will do. A result
+            or a sweep opens for viewing.
         candidate: The widgets start from its options, and it supplies the candidate's functions.
         recordings: The reference's and the candidate's folder, to follow as they grow.
     """
@@ -41,6 +42,9 @@ def lab(
         return ResultViewer(recipe)
     if isinstance(recipe, Sweep):
         return SweepViewer(recipe)
+    expression = "your_recipe"
+    if isinstance(recipe, str):
+        recipe, expression = find_recipe(recipe, notebook_names())
     for given in (recipe, candidate):
         if given is not None and not isinstance(given, Recipe):
             raise RecipeError(f"lab takes a Recipe, a Result or a Sweep, but got a {type(given).__name__}.")
@@ -48,5 +52,5 @@ def lab(
         raise RecipeError("lab was given a candidate but no recipe to compare it with.")
     recipes = {name: value for name, value in notebook_names().items() if isinstance(value, Recipe)}
     if recipe:
-        recipes = {next((name for name, value in recipes.items() if value is recipe), "your_recipe"): recipe} | recipes
+        recipes = {next((name for name, value in recipes.items() if value is recipe), expression): recipe} | recipes
     return Lab(recipes, candidate, steps, checked_tolerance(tolerance), recordings)

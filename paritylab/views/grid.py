@@ -54,7 +54,7 @@ class Grid:
     def range(self) -> tuple[float, float]:
         """Of the colour scale, in powers of ten."""
         if self.view.value == "floor":
-            return -1, 2
+            return -2, 1
         shown = self.values[np.isfinite(self.values) & (self.values > 0)]
         high = math.ceil(math.log10(shown.max())) if len(shown) else 0
         low = math.floor(math.log10(shown.min())) if len(shown) else -8

@@ -14,7 +14,7 @@ from paritylab.errors import ParityError, RecipeError, RunError
 from paritylab.recording import add_recording_flags, record_flags
 from paritylab.result import Result
 from paritylab.run import latest_result
-from paritylab.sweeping import run_sweep
+from paritylab.sweeping import Sweep, run_sweep
 from paritylab.views import flags
 from paritylab.views.entry import lab, notebook_names
 
@@ -94,8 +94,7 @@ class ParityMagics(Magics):
     def parity_lab(self, given: argparse.Namespace) -> Any:
         """Open the lab: choose options, run, and watch both runs train."""
         subject = notebook_names().get(given.recipe)
-        if given.recipe and not hasattr(subject, "_repr_html_"):
-            subject, _ = flags.find_recipe(given.recipe, notebook_names())
+        subject = subject if isinstance(subject, Result | Sweep) else given.recipe
         return lab(subject, steps=given.steps, tolerance=given.tolerance, recordings=given.recordings)
 
     @line_magic

@@ -107,7 +107,7 @@ class Panel:
             self.first_step, max(last, self.first_step + 1)
         )
         shown = [text(self.x(tick), y, f"{tick:.0f}", "middle") for tick in ticks if self.first_step <= tick <= last]
-        return [*shown, text(self.left - 12, y, "step", "end", opacity="0.7")]
+        return [*shown, text(self.left - 12, y + 3, "step", "end", opacity="0.7")]
 
     def line(self, steps: np.ndarray, values: np.ndarray, colour: str, **style: Any) -> Markup:
         """Gaps stay gaps. A long series keeps the extremes of each stretch, so no spike is lost."""

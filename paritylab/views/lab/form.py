@@ -36,7 +36,8 @@ class Form:
         """`recipes` are the user's, by the Python expression that gives each. `candidate` belongs to the first."""
         self._recipes, self._changed = dict(recipes), changed
         self._given = (next(iter(recipes)), candidate) if candidate else None
-        names = [(name, name) for name in recipes] + [(f"{name} (built in)", f"examples.{name}()") for name in RECIPES]
+        labels = {name: name for name in recipes} | {f"examples.{name}()": f"{name} (built in)" for name in RECIPES}
+        names = [(label, expression) for expression, label in labels.items()]
         engines = [
             (f"{name}{' (not installed)' * _unavailable(kind)}", kind) for name, kind in engine_classes().items()
         ]
