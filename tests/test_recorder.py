@@ -162,7 +162,7 @@ def test_recordings_are_followed_as_they_grow(base, tmp_path):
     optimizer = torch.optim.AdamW(model.parameters())
     with record(tmp_path / "growing"):
         train(model, optimizer, range(3))
-        while run.steps_done < 2:
+        while run.steps_done < 3:
             assert not run.done, run.error
             time.sleep(0.02)
         train(model, optimizer, [3])

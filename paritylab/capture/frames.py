@@ -19,7 +19,7 @@ _SIGNATURE = struct.Struct(f"<{len(_MAGIC)}sH")
 _LENGTHS = struct.Struct("<cQQQ")
 """The kind, the lengths of the JSON and of the data, and a digest of both."""
 _GUARD = struct.Struct("<I")
-START, STEP, END = b"S", b"T", b"E"
+START, STEP, LOGGED, END = b"S", b"T", b"L", b"E"
 
 
 def file_name(rank: int) -> str:
@@ -59,9 +59,9 @@ class FrameFile:
     def __init__(self, path: Path, frame_limit: int = FRAME_LIMIT) -> None:
         self.path, self._limit = path, frame_limit
         self.frames: list[Frame] = []
+        self._logged: dict[int, list[Frame]] = {}
+        """By the frame that they follow."""
         self._end = 0
-        self.cut_short = False
-        """The file ends inside a frame."""
         self.damage: FormatError | None = None
         """Why nothing beyond `frames` can be read."""
         self.refresh()
@@ -72,7 +72,9 @@ class FrameFile:
 
     def refresh(self) -> None:
         try:
-            self.frames.extend(self._scan())
+            for frame in self._scan():
+                kept = self._logged.setdefault(len(self.frames) - 1, []) if frame.kind == LOGGED else self.frames
+                kept.append(frame)
         except OSError as error:
             raise FormatError(f"Cannot read {self.path}: {error.strerror}.") from error
 
@@ -105,10 +107,14 @@ class FrameFile:
                     break
                 self._end = body + text + data
                 yield Frame(kind, body, text, data, digest)
-        self.cut_short = self._end != size
 
     def read(self, number: int) -> tuple[dict[str, Any], memoryview]:
-        frame = self.frames[number]
+        return self._body(self.frames[number], number)
+
+    def logged_after(self, number: int) -> list[dict[str, Any]]:
+        return [self._body(frame, number)[0] for frame in self._logged.get(number, ())]
+
+    def _body(self, frame: Frame, number: int) -> tuple[dict[str, Any], memoryview]:
         with self.path.open("rb") as file:
             file.seek(frame.offset)
             body = file.read(frame.text_length + frame.data_length)

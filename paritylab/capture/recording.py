@@ -132,6 +132,10 @@ class Recording:
     def step(self, step: int) -> tuple[Snapshot, list[dict[str, Any]]]:
         """The snapshot, and each rank's further facts."""
         snapshot, headers = self._frame(step + 1)
+        for header, file in zip(headers, self._files):
+            for late in file.logged_after(step + 1):
+                header["loss"] = late.pop("loss", header["loss"])
+                header["metrics"] |= late
         for header in reversed(headers):
             snapshot.settings |= {
                 self.rename(name): group["settings"] for group in header["groups"] for name in group["names"]

@@ -47,8 +47,8 @@ FAULTS: dict[str, tuple[str, _Edit, float]] = {
 
 def _middle_weight(run: Any) -> str:
     """A default target that every model has."""
-    names = [name for name, piece in run._reader.parameters().items() if len(piece.region.shape) > 1]
-    return (names or list(run._reader.parameters()))[len(names) // 2]
+    names = [name for name, shape in run.shapes.items() if len(shape) > 1] or list(run.shapes)
+    return names[len(names) // 2]
 
 
 def plant(recipe: Recipe, fault: str, *, tensor: str | None = None, step: int = 0, size: float | None = None) -> Recipe:

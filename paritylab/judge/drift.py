@@ -1,24 +1,13 @@
 """The drift view: both runs as they went, left to themselves."""
 
 import math
-from dataclasses import dataclass
-
-import numpy as np
 
 from paritylab.capture.measure import norm, relative
 from paritylab.capture.snapshot import CLIPPED, LOSS, Key, Snapshot
-from paritylab.judge.log import EXCESS, Sheet
+from paritylab.judge.log import EXCESS, Sheet, worth_a_row
 from paritylab.judge.pairing import nearest_loss_first, worst_gaps
 from paritylab.judge.terms import Terms
 from paritylab.judge.tolerance import Tolerance, smallest_atol, stored_rtols
-
-
-@dataclass
-class Drift:
-    identical: bool
-    keys: list[Key]
-    distance: np.ndarray
-    norm: np.ndarray
 
 
 def ordered_keys(reference: Snapshot) -> list[Key]:
@@ -30,20 +19,20 @@ def ordered_keys(reference: Snapshot) -> list[Key]:
 
 def measure_drift(
     candidate: Snapshot, reference: Snapshot, terms: Terms, tolerance: str | Tolerance, sheet: Sheet
-) -> Drift:
+) -> bool:
+    """Fill in the drift columns, and say whether every tensor is equal."""
     overflowed = candidate.skipped or reference.skipped
     wanted = [key for key in ordered_keys(reference) if not (overflowed and key[0] == "gradient")]
     keys = [key for key in wanted if key in candidate.tensors]
     gaps, _ = worst_gaps(candidate, reference, keys, rtols=stored_rtols(tolerance), enough=smallest_atol(tolerance))
-    # Step counters that agree would only double the table.
-    shown = np.array([key[0] != "optimizer" for key in keys], dtype=bool) | (gaps.count != 1) | (gaps.peak > 0)
     sheet.put(
-        [key for key, keep in zip(keys, shown) if keep],
-        drift=relative(gaps.distance, gaps.norm)[shown],
-        norm=gaps.norm[shown],
-        elements=gaps.count[shown],
-        max_abs=gaps.peak[shown],
-        **dict(zip(EXCESS, gaps.excess[shown].T)),
+        keys,
+        where=worth_a_row(keys, gaps.count) | (gaps.peak > 0),
+        drift=relative(gaps.distance, gaps.norm),
+        norm=gaps.norm,
+        elements=gaps.count,
+        max_abs=gaps.peak,
+        **dict(zip(EXCESS, gaps.excess.T)),
     )
     lone = [key for key in wanted if key not in candidate.tensors]
     lone += [key for key in candidate.tensors if key not in reference.tensors]
@@ -52,8 +41,7 @@ def measure_drift(
         size = norm((candidate if key in candidate.tensors else reference).tensors[key])
         gap = math.inf if size else 0.0
         sheet.put([key], drift=gap, max_abs=gap, norm=size, **dict.fromkeys(EXCESS, gap))
-    identical = not lone and not gaps.peak.any() and candidate.skipped == reference.skipped
-    return Drift(identical, keys, gaps.distance, gaps.norm)
+    return not lone and not gaps.peak.any() and candidate.skipped == reference.skipped
 
 
 def _must_match(key: Key, candidate: Snapshot, reference: Snapshot, terms: Terms) -> bool:

@@ -1,5 +1,6 @@
 """Everything measured in a comparison: a row for each step, phase and tensor."""
 
+import itertools
 import math
 import threading
 from collections.abc import Sequence
@@ -33,6 +34,11 @@ class Remarks:
         return Remarks(**{kind: list(dict.fromkeys(ours + vars(other)[kind])) for kind, ours in vars(self).items()})
 
 
+def worth_a_row(keys: Sequence[Key], elements: np.ndarray) -> np.ndarray:
+    """Not the optimizer's step counters: while they agree, they would only lengthen the table."""
+    return np.array([phase != "optimizer" for phase, _ in keys], dtype=bool) | (elements != 1)
+
+
 class Sheet:
     """One step's rows while they are being filled in."""
 
@@ -41,7 +47,11 @@ class Sheet:
         self._writes: list[tuple[list[int], dict[str, Any]]] = []
         self.remarks = Remarks()
 
-    def put(self, keys: Sequence[Key], **columns: Any) -> None:
+    def put(self, keys: Sequence[Key], where: np.ndarray | None = None, **columns: Any) -> None:
+        """Fill in columns for these keys, or for those of them that `where` selects."""
+        if where is not None:
+            keys = list(itertools.compress(keys, where))
+            columns = {name: column[where] for name, column in columns.items()}
         self._writes.append(([self._rows.setdefault(key, len(self._rows)) for key in keys], columns))
 
     def keys(self) -> list[Key]:

@@ -70,9 +70,9 @@ class Referee:
 
     def observe(self, step: int, candidate: Snapshot, reference: Snapshot, terms: Terms) -> None:
         self.step, self.candidate, self.reference, self.terms = step, candidate, reference, terms
-        self._drifted = measure_drift(candidate, reference, terms, self.tolerance, self.sheet)
+        equal = measure_drift(candidate, reference, terms, self.tolerance, self.sheet)
         self._setting = judge_settings(step, candidate, reference, self.sheet)
-        self.in_lockstep &= self._drifted.identical and not self._setting[1] and _same_digests(candidate, reference)
+        self.in_lockstep &= equal and not self._setting[1] and _same_digests(candidate, reference)
         self._steps += 1
         if candidate.skipped:
             self._skipped.append(step)

@@ -16,7 +16,7 @@ from paritylab.judge.diagnosis import buffer_signature
 from paritylab.judge.drift import ordered_keys
 from paritylab.judge.finding import Finding
 from paritylab.judge.folding import Findings
-from paritylab.judge.log import Sheet
+from paritylab.judge.log import Sheet, worth_a_row
 from paritylab.judge.pairing import worst_gaps
 from paritylab.judge.signatures import UNKNOWN, Evidence, Signature
 from paritylab.judge.terms import Terms
@@ -100,19 +100,15 @@ class DriftJudge:
         exceeded &= not self._over
         rescale = relative(sizes, gaps.norm)
         sheet.put(
-            [key for key, count in zip(keys, gaps.count) if count != 1 or key[0] != "optimizer"],
-            **{
-                name: column[(gaps.count != 1) | np.array([key[0] != "optimizer" for key in keys])]
-                for name, column in {
-                    "error": relative(gaps.distance, gaps.norm),
-                    "floor": limit * rescale / thresholds.DRIFT_GROWTH,
-                    "limit": limit * rescale,
-                    "slope": gaps.slope,
-                    "scale_limit": scale_limit,
-                    "departed": exceeded,
-                    "rank": ranks,
-                }.items()
-            },
+            keys,
+            where=worth_a_row(keys, gaps.count),
+            error=relative(gaps.distance, gaps.norm),
+            floor=limit * rescale / thresholds.DRIFT_GROWTH,
+            limit=limit * rescale,
+            slope=gaps.slope,
+            scale_limit=scale_limit,
+            departed=exceeded,
+            rank=ranks,
         )
         absolute = np.minimum(limit * sizes, np.where(np.isfinite(scale_limit), scale_limit, 1e30) * gaps.norm)
         departed = {key: float(at) for key, at, out in zip(keys, absolute, exceeded) if out}

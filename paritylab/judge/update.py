@@ -12,7 +12,7 @@ from paritylab.judge import thresholds
 from paritylab.judge.describe import describe, evidence_for, plain_finding
 from paritylab.judge.finding import Finding
 from paritylab.judge.folding import Findings
-from paritylab.judge.log import Sheet
+from paritylab.judge.log import Sheet, worth_a_row
 from paritylab.judge.pairing import nearest_loss_first, worst_gaps
 from paritylab.judge.reruns import Reruns, Variation
 from paritylab.judge.signatures import Evidence, Signature, signature_of
@@ -92,14 +92,9 @@ class UpdateJudge:
             expected, floor = self._confirm(keys, expected, floor, reruns, zeros)
         limit = thresholds.MARGIN * floor
         exceeded = gaps.distance > limit
-        shown = np.array([key[0] == "parameter" for key in keys], dtype=bool) | (gaps.count != 1) | exceeded
         columns = {"error": gaps.distance, "floor": floor, "limit": limit}
-        self.sheet.put(
-            [key for key, keep in zip(keys, shown) if keep],
-            departed=exceeded[shown],
-            rank=ranks[shown],
-            **{name: relative(column, gaps.norm)[shown] for name, column in columns.items()},
-        )
+        columns = {name: relative(column, gaps.norm) for name, column in columns.items()}
+        self.sheet.put(keys, where=worth_a_row(keys, gaps.count) | exceeded, departed=exceeded, rank=ranks, **columns)
         departed = self._one_sided(expected) | {key: float(at) for key, at, out in zip(keys, limit, exceeded) if out}
         self._report(departed, expected, zeros, setting, len(keys))
 

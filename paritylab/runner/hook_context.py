@@ -22,6 +22,11 @@ class HookContext:
         self.scaler = trainer.scaler
         self._reader = trainer.wrapped.reader
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every parameter's original name and whole shape."""
+        return {name: piece.region.shape for name, piece in self._reader.parameters().items()}
+
     def parameter(self, name: str) -> Tensor:
         parameters = self._reader.parameters()
         if name not in parameters:

@@ -20,7 +20,7 @@ from paritylab.errors import ParityError
 def start_from_environment() -> None:
     settings = json.loads(os.environ["PARITYLAB_RECORD"])
     recorder = Recorder(Path(settings.pop("folder")), None, None, RecordingOptions(**settings))
-    recorder.begin(immediate=True)
+    recorder.begin()
     status = Path(os.environ["PARITYLAB_RECORD_STATUS"])
 
     def finish() -> None:

@@ -58,8 +58,6 @@ class Recorder:
         self._stepper: Any = None
         self._writer: frames.FrameWriter | None = None
         self._open = OpenStep()
-        self._finished: OpenStep | None = None
-        """The last step. It is written once the next begins, so that a `log` just after optimizer.step() reaches it."""
         self._remarks: list[str] = []
         self._active = self._seen_backward = False
         self.steps = 0
@@ -67,7 +65,7 @@ class Recorder:
     def __enter__(self) -> Self:
         if not self._options.overwrite:
             refuse_to_overwrite(self._folder, self._files_in_the_way())
-        self.begin(immediate=False)
+        self.begin()
         return self
 
     def __exit__(
@@ -77,9 +75,8 @@ class Recorder:
         if kind is None and not self.steps:
             warnings.warn(f"Nothing was recorded in {self._folder}: {self.why_nothing()}", stacklevel=2)
 
-    def begin(self, immediate: bool) -> None:
-        """With `immediate`, nobody will call `log`, and each step is written as it ends."""
-        self._immediate, self._active = immediate, True
+    def begin(self) -> None:
+        self._active = True
         self._taps = Taps(self, self._guarded)
 
     def close(self) -> None:
@@ -88,14 +85,22 @@ class Recorder:
 
     def log(self, **values: Any) -> None:
         """Attach numbers to the step under way, or just ended. `loss` replaces the one seen in backward."""
-        step = self._finished or self._open
-        for name, value in values.items() if self._active else ():
+        numbers = {}
+        for name, value in values.items():
             if isinstance(value, Tensor) and value.numel() == 1:
-                step.logged.setdefault(name, []).append(piece_of(value).values.clone())
+                numbers[name] = piece_of(value).values.clone()
             elif hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0:
-                step.logged.setdefault(name, []).append(float(value))
+                numbers[name] = value
             else:
                 warnings.warn(f"log() keeps single numbers only, and left out {name}.", stacklevel=2)
+        self._guarded(self._log, numbers)
+
+    def _log(self, numbers: dict[str, Any]) -> None:
+        if self._writer and self.steps and not (self._open.calls or self._open.backward_passes):
+            self._writer.append(frames.LOGGED, {name: float(value) for name, value in numbers.items()})
+            return
+        for name, value in numbers.items():
+            self._open.logged.setdefault(name, []).append(value)
 
     @property
     def progress(self) -> int:
@@ -135,23 +140,16 @@ class Recorder:
 
     def _end(self) -> None:
         self._active = False
-        self._flush()
         if self._writer:
             self._writer.append(frames.END, {"remarks": self._remarks})
             self._writer.close()
             self._writer = None
-
-    def _flush(self) -> None:
-        step, self._finished = self._finished, None
-        if step and self._writer:
-            self._writer.append(frames.STEP, step.header(self._dropout), step.packer.data())
 
     def module_registered(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if self._reader is None:
             self._family.registered(parent, name, child)
 
     def model_called(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self._flush()
         if self.steps == self._options.steps:
             self._end()
             return
@@ -171,7 +169,6 @@ class Recorder:
             self._dropout |= isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p > 0
 
     def backward_called(self, root: Any) -> None:
-        self._flush()
         self._seen_backward = True
         self._open.backward_passes += 1
         if root is not None and root.numel() == 1:
@@ -225,11 +222,10 @@ class Recorder:
             return
         self._open.skipped |= getattr(optimizer, "overflow", False) is True
         self._add(read_state(self._reader))
-        self._flush()
-        self._finished, self._open = self._open, OpenStep()
+        step, self._open = self._open, OpenStep()
+        if self._writer:
+            self._writer.append(frames.STEP, step.header(self._dropout), step.packer.data())
         self.steps += 1
-        if self._immediate:
-            self._flush()
 
     def _add(self, pieces: dict[Key, Piece], scale: float = 1.0) -> None:
         self._open.packer.add(pieces, functools.partial(self._options.in_full, self.steps), scale)
