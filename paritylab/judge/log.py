@@ -47,7 +47,7 @@ class Sheet:
         self._writes: list[tuple[list[int], dict[str, Any]]] = []
         self.remarks = Remarks()
 
-    def put(self, keys: Sequence[Key], where: np.ndarray | None = None, **columns: Any) -> None:
+    def put(self, keys: Sequence[Key], where: Any = None, **columns: Any) -> None:
         """Fill in columns for these keys, or for those of them that `where` selects."""
         if where is not None:
             keys = list(itertools.compress(keys, where))
