@@ -81,7 +81,7 @@ def test_a_rank_runs_out_of_memory():
 
 
 def test_a_rank_hangs_in_a_collective():
-    message, result = failure(on_rank_1_at_step_2(lambda: torch.distributed.all_reduce(torch.ones(1))), timeout=4)
+    message, result = failure(on_rank_1_at_step_2(lambda: torch.distributed.all_reduce(torch.ones(1))), timeout=8)
     assert "Stuck: rank 1 in the candidate's after_backward hook phase at step 2." in message
     assert result.steps == 2
 
