@@ -20,7 +20,7 @@ import paritylab
 from paritylab.judge.verdict import needed_atol
 
 ASSERT_CLOSE = paritylab.Tolerance(rtol=1.3e-6, atol=1e-5)
-RECORDED_STEPS = 20
+RECORDED_STEPS = 100
 BASELINES = ["loss within 1e-3", "assert_close", "bit equality"]
 
 
@@ -136,7 +136,7 @@ def report(table):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=200, help="seeds below 200 were used for tuning")
+    parser.add_argument("--seed", type=int, default=300, help="seeds below 300 were used for tuning")
     parser.add_argument("--families", nargs="+", choices=[family.name for family in FAMILIES])
     parser.add_argument("--only", default="", help="run the trials whose label contains this text")
     parser.add_argument("--modes", nargs="+", choices=["live", "recorded"], default=["live", "recorded"])

@@ -100,6 +100,34 @@ def test_a_twin_is_nudged_by_rounding_and_shows_when_drift_blinds(base, tmp_path
     assert "is blind" in result.reason and "checkpoint of step" in result.reason
 
 
+def with_noise(size, onset):
+    def bug(step, model):
+        gradient = model[3].weight.grad
+        noise = torch.randn(gradient.shape, generator=torch.Generator().manual_seed(step))
+        gradient += noise * (size * (step >= onset) * gradient.norm() / noise.norm())
+
+    return bug
+
+
+@pytest.mark.parametrize("onset", [0, 2])
+def test_a_model_in_which_nothing_can_flip_is_judged_from_its_precision(onset, base, tmp_path):
+    result = diff(base, recorded(tmp_path / "noisy", bug=with_noise(0.005, onset)))
+    assert where(result) == (onset, "gradient", "3.weight")
+    assert "full_steps" in result.first.advice
+
+
+def test_a_relu_keeps_the_wide_limit_and_sensitivity_says_so(tmp_path):
+    def with_relu():
+        model = make_model()
+        model[2] = nn.ReLU()
+        return model
+
+    noisy = recorded(tmp_path / "noisy", 2, with_relu(), with_noise(0.005, 0))
+    result = diff(recorded(tmp_path / "clean", 2, with_relu()), noisy)
+    assert result.verdict == "rounding"
+    assert result.sensitivity().any_error["3.weight"] >= 0.1
+
+
 def test_an_existing_recording_is_kept_unless_asked(base):
     with pytest.raises(ParityError, match="already holds"):
         recorded(base)

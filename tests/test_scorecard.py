@@ -4,6 +4,7 @@ import pytest
 from cases.families import FAMILIES
 from cases.faults import FAULTS, Bed
 from cases.healthy import HEALTHY
+from cases.recorded import diff_of
 from scorecard import score_fault, score_healthy, score_recorded
 
 FAMILY = {family.name: family for family in FAMILIES}
@@ -30,6 +31,18 @@ def test_fault_is_found_at_its_step_and_tensor_with_its_signature(fault, turn):
 def test_healthy_pair_is_clean(healthy, turn):
     row = score_healthy(healthy, bed(turn, "fp32"), most_steps=12)
     assert row["as expected"], row["summary"]
+
+
+@pytest.mark.parametrize(("family", "seed", "optimizer"), [("transformer", 72584, "adamw"), ("conv", 72583, "sgd")])
+def test_recordings_of_unstable_training_raise_no_false_alarm(family, seed, optimizer):
+    unstable = next(case for case in HEALTHY if case.name == "high learning rate")
+    result = diff_of(*unstable.pair(Bed(FAMILY[family], seed, optimizer, "fp32")), 80)
+    assert result.ok or "blind" in result.reason, result
+
+
+def test_a_recorded_resume_from_another_healthy_run_is_clean():
+    resumed = next(case for case in HEALTHY if case.name == "resume on another engine")
+    assert diff_of(*resumed.pair(Bed(FAMILY["transformer"], 72524, "sgd", "fp32")), 14).verdict == "rounding"
 
 
 def test_recorded_column():

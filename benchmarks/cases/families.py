@@ -127,6 +127,35 @@ class Switch(nn.Module):
         return x + mixed.view_as(x)
 
 
+class Mixer(nn.Module):
+    """A causal convolution along the sequence, then a gated MLP."""
+
+    def __init__(self, other_kernel):
+        super().__init__()
+        self.along = nn.Conv1d(WIDTH, WIDTH, 3, padding=2, groups=4)
+        self.norm, self.up, self.gate = nn.LayerNorm(WIDTH), linear(other_kernel), linear(other_kernel)
+
+    def forward(self, x):
+        mixed = x + self.along(x.transpose(1, 2))[..., : x.shape[1]].transpose(1, 2)
+        normed = self.norm(mixed.to(self.norm.weight.dtype))
+        return mixed + self.up(normed) * F.silu(self.gate(normed))
+
+
+class SparseAttention(nn.Module):
+    """Each token attends to its three best matches, and a leaky ReLU follows."""
+
+    def __init__(self, other_kernel):
+        super().__init__()
+        self.query, self.key, self.value = linear(other_kernel), linear(False), linear(other_kernel)
+        self.after = named(fc=linear(other_kernel), act=nn.LeakyReLU(0.1))
+
+    def forward(self, x):
+        best, places = (self.query(x) @ self.key(x).mT / WIDTH**0.5).topk(3, dim=-1)
+        shares = best.softmax(-1)
+        weights = shares.new_zeros(*x.shape[:2], x.shape[1]).scatter(-1, places, shares)
+        return x + self.after(x + weights @ self.value(x))
+
+
 class ChannelsLast(nn.Conv2d):
     def forward(self, x):
         return super().forward(x.contiguous(memory_format=torch.channels_last)).contiguous()
@@ -255,16 +284,7 @@ FAMILIES = [
         "block.core.router",
         True,
     ),
-    Family(
-        "gru",
-        embedding,
-        TwoWayGRU,
-        sequences,
-        "block.core.gru.weight_hh_l0",
-        "block.core",
-        "block.core.gru",
-        held_out=True,
-    ),
+    Family("gru", embedding, TwoWayGRU, sequences, "block.core.gru.weight_hh_l0", "block.core", "block.core.gru"),
     Family(
         "switch",
         embedding,
@@ -274,6 +294,19 @@ FAMILIES = [
         "block.core",
         "block.core.router",
         True,
-        True,
+    ),
+    Family(
+        "mixer", embedding, Mixer, sequences, "block.core.along.weight", "block.core", "block.core.along", held_out=True
+    ),
+    Family(
+        "sparse-attention",
+        embedding,
+        SparseAttention,
+        sequences,
+        "block.core.value.weight",
+        "block.core",
+        "block.core.query",
+        kinks=True,
+        held_out=True,
     ),
 ]

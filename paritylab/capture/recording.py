@@ -74,6 +74,11 @@ class Recording:
         return dict(self._headers[0]["about"])
 
     @property
+    def smooth(self) -> bool:
+        """Whether the first step had nothing that rounding can flip."""
+        return all(header.get("smooth") is True for header in self._headers)
+
+    @property
     def steps(self) -> int:
         """The number that every rank finished."""
         return min(sum(frame.kind == frames.STEP for frame in file.frames) for file in self._files)

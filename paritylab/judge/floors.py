@@ -81,7 +81,7 @@ class Twins:
         usual_size = np.maximum(gaps.norm, typical_norms(gaps, self.is_gradient) * self.is_gradient)
         possible = thresholds.LOGIT_SIZE * EPSILON["fp32"] / max(loss, 1e-30) * usual_size
         # That bound keeps out a ReLU that flips in fp64, but is too low where fitted and unfitted rows mix.
-        allowed = measured if self.terms.other_loss else np.minimum(measured, possible)
+        allowed = np.where(self.is_gradient & self.terms.other_loss, measured, np.minimum(measured, possible))
         self._allowance = np.maximum(self._allowance, allowed * (self.is_gradient | self.is_loss))
 
     def run_confirming(self, same_forward: bool, shuffle: bool) -> None:

@@ -58,7 +58,7 @@ class Referee:
                 for stage in ("backward", "update", "buffer"):
                     self.findings.spoil(stage, cause, step)
         if not anchored:
-            self._drift.begin(candidate.state, reference.state)
+            self._drift.begin(candidate.state, reference.state, terms)
         self._untrained = {key: _sample(reference.state.tensors[key]) for key in reference.state.keys("parameter")}
 
     def judge_loaded(self, step: int, loaded: Snapshot, saved: Snapshot, terms: Terms) -> None:

@@ -128,7 +128,9 @@ class _Examination:
             for rank, region in self.evidence.shards
         }
         pieces = {rank: pair for rank, pair in pieces.items() if pair[1].any() or pair[0].any()}
-        wrong = [rank for rank, pair in pieces.items() if distance(*pair) > self.slack / len(pieces)]
+        # A shard that is far less wrong than another is not therefore right.
+        rounding = min(max(self.evidence.limit, 1e-4 * self.error), self.slack)
+        wrong = [rank for rank, pair in pieces.items() if distance(*pair) > rounding / len(pieces)]
         if wrong and len(wrong) < len(pieces):
             return Signature("one shard", f"Only the shard of {_ranks(wrong)} wrong; the other shards are right.")
         ratios = {rank: self.scale_between(*pair) for rank, pair in pieces.items()}

@@ -8,7 +8,9 @@ from paritylab.capture.measure import relative
 from paritylab.capture.snapshot import Key, Snapshot, Start
 from paritylab.engines.precision import EPSILON, coarsest, format_of
 from paritylab.errors import RecipeError
+from paritylab.judge import thresholds
 from paritylab.judge.describe import describe, evidence_for, plain_finding
+from paritylab.judge.drift_limits import norms_of_kinds
 from paritylab.judge.finding import Finding
 from paritylab.judge.log import Sheet
 from paritylab.judge.pairing import worst_gaps
@@ -128,8 +130,11 @@ def judge_loaded(step: int, loaded: Snapshot, saved: Snapshot, terms: Terms, ske
     keys = [key for phase in ("optimizer", "parameter", "buffer") for key in saved.keys(phase)]
     present = [key for key in keys if key in loaded.tensors]
     gaps, _ = worst_gaps(loaded, saved, present)
-    allowed = np.array([max(_allowed(key, loaded, saved, terms), 16 * EPSILON["fp32"] * sketched) for key in present])
-    kept = {key for key, same in zip(present, gaps.distance <= allowed * gaps.norm) if same}
+    allowed = np.array([_allowed(key, loaded, saved, terms) for key in present]) * gaps.norm
+    if sketched:  # the checkpoint may come from another run, which has the same parameters only to within rounding
+        noise = thresholds.DRIFT_NOISE_SHARE * thresholds.DRIFT_LIMIT * norms_of_kinds(present, gaps)
+        allowed = np.maximum(allowed, thresholds.DRIFT_MIN_SCALE * gaps.norm + noise)
+    kept = {key for key, same in zip(present, gaps.distance <= allowed) if same}
     changed = [key for key in keys if key not in kept]
     if not changed:
         return None

@@ -23,6 +23,8 @@ class Terms:
     other_loss: bool = False
     """The two recipes have different loss functions."""
     same_optimizer: bool = True
+    smooth: bool = False
+    """The model is known to have nothing that flips on rounding."""
     alike_modules: frozenset[str] = frozenset()
     """Modules of the same class, inside a parent of the same class, on both sides. Their outputs mean the same."""
 

@@ -35,6 +35,9 @@ LOGIT_SIZE = 32.0
 # A pure scale: the slope is off by this many times the error that remains.
 PURE_SCALE = 30.0
 HALF_PURE_SCALE = 2.0
+# An update of the wrong length: the least share, and its multiple of the error that remains.
+UPDATE_MIN_SCALE = 3e-4
+UPDATE_PURE_SCALE = 2.0
 # Slopes in half precision, in rounding units: for one step, and for the median of a window.
 HALF_SLOPE = 3.2
 WINDOW_SLOPE = 0.64
@@ -48,3 +51,15 @@ DRIFT_GROWTH = 4.0
 DRIFT_NOISE_SHARE = 1e-4
 DRIFT_PURE_SCALE = 10.0
 DRIFT_MIN_SCALE = 3e-4
+# In unstable training, all gradients' drift can grow this much in one step.
+DRIFT_JUMP = 100.0
+# Once gradients have drifted this far, a flip can move one by anything short of a gross error.
+DRIFT_CALM = 1e-4
+DRIFT_GROSS = 0.9
+# An expert that gets other tokens has an unrelated gradient, which is off by about the root of 2.
+DRIFT_UNRELATED = 1.5
+# A gradient below this share of its padded norm is all noise.
+DRIFT_ALL_NOISE = 0.03
+# In fp32 where nothing can flip: the least limit, and the most that drift in the parameters is magnified.
+SMOOTH_LIMIT = 1e-3
+SMOOTH_GROWTH = 32.0

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from paritylab.capture.measure import Gaps, distance, measure, norm, relative
+from paritylab.capture.measure import Gaps, comparable, distance, measure, norm, relative
 from paritylab.capture.snapshot import CLIPPED, Key, Snapshot, parameter_of
 from paritylab.engines.precision import EPSILON, format_of
 from paritylab.judge import thresholds
@@ -91,6 +91,8 @@ class UpdateJudge:
         if ((gaps.distance > thresholds.MARGIN * floor) & ~known).any() and not candidate.skipped:
             expected, floor = self._confirm(keys, expected, floor, reruns, zeros)
         limit = thresholds.MARGIN * floor
+        for at in np.flatnonzero((gaps.distance > floor / 2) & (gaps.distance <= limit)):
+            limit[at] = min(limit[at], self._length_limit(keys[at], expected))
         exceeded = gaps.distance > limit
         columns = {"error": gaps.distance, "floor": floor, "limit": limit}
         columns = {name: relative(column, gaps.norm) for name, column in columns.items()}
@@ -140,6 +142,23 @@ class UpdateJudge:
         share += 2 * _norm_rounding(self.candidate) * unseen_clip
         floor[close] += share * np.nan_to_num(change, posinf=0)
         return floor
+
+    def _length_limit(self, key: Key, expected: Snapshot) -> float:
+        """The limit for an update of the wrong length, which shows even within a few roundings of the weight."""
+        if key[0] != "parameter" or key not in self.previous.tensors or _unit(expected.tensors[key]) != EPSILON["fp32"]:
+            return math.inf
+        seen, right = comparable(self.candidate.tensors[key], expected.tensors[key])
+        start = comparable(self.previous.tensors[key], right)[0]
+        change = right - start
+        gaps = measure([(seen - start, change), (right, change)], slopes=True)
+        length, rounding = gaps.norm[0], EPSILON["fp32"] * norm(right)
+        if self.terms.weights not in (None, "fp32") or len(change) < thresholds.MIN_ELEMENTS or not length:
+            return math.inf
+        # Rounding along the change: of a decay factor, of each weight by chance, and of the change as measured.
+        along = EPSILON["fp32"] * (abs(1 + gaps.slope[1]) * length + norm(right * change) / length)
+        along += rounding**2 / length
+        least = thresholds.UPDATE_MIN_SCALE * length
+        return max(thresholds.MARGIN * along, thresholds.UPDATE_PURE_SCALE * gaps.residual[0], least)
 
     def _confirm(
         self, keys: list[Key], expected: Snapshot, floor: np.ndarray, reruns: Reruns, zeros: frozenset[str]

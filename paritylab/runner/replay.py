@@ -137,7 +137,12 @@ class _Pair:
         check_shapes(starts[1].state.shapes, starts[0].state.shapes)
         formats = coarsest(replay.precision, reference.about["precision"], candidate.about["precision"])
         weights = coarsest(reference.about["weights"], candidate.about["weights"])
-        self.terms = Terms(compute=formats, weights=weights, same_optimizer=starts[0].optimizer == starts[1].optimizer)
+        self.terms = Terms(
+            compute=formats,
+            weights=weights,
+            same_optimizer=starts[0].optimizer == starts[1].optimizer,
+            smooth=reference.smooth or candidate.smooth,  # one side's wrapper may hide what the other shows
+        )
         self.referee = Referee("auto", sketched=True)
         self.owners = starts[1].owners
         self._earlier_rows: set[int] = set()

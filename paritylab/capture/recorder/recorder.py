@@ -18,6 +18,7 @@ from paritylab.capture.recorder.options import RecordingOptions
 from paritylab.capture.recorder.step import OpenStep
 from paritylab.capture.recorder.taps import Taps
 from paritylab.capture.sketch import signs
+from paritylab.capture.smoothness import is_smooth
 from paritylab.capture.snapshot import CLIPPED, Key, read_gradients, read_state
 from paritylab.engines.precision import EPSILON, coarsest, format_of
 from paritylab.engines.state import Piece, StateReader
@@ -54,6 +55,7 @@ class Recorder:
         """Top-level modules, each with its buffers as they were before its first call."""
         self._formats: set[str] = set()
         self._dropout = False
+        self._smooth = True
         self._reader: StateReader | None = None
         self._stepper: Any = None
         self._writer: frames.FrameWriter | None = None
@@ -171,6 +173,8 @@ class Recorder:
     def backward_called(self, root: Any) -> None:
         self._seen_backward = True
         self._open.backward_passes += 1
+        if self._reader is None:
+            self._smooth = self._smooth and is_smooth(root)
         if root is not None and root.numel() == 1:
             self._open.losses.append(piece_of(root).values.clone())
 
@@ -258,6 +262,7 @@ class Recorder:
         rank, size = rank_and_size()
         about = describe_job(model, reader, self._formats, self._options.twin)
         header = {"rank": rank, "world_size": size, "about": about, "ties": reader.ties(), "owned": reader.owned()}
+        header["smooth"] = self._smooth and self._seen_backward
         self._folder.mkdir(parents=True, exist_ok=True)
         for path in self._files_in_the_way() if self._options.overwrite else ():
             path.unlink(missing_ok=True)
