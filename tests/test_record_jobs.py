@@ -159,6 +159,14 @@ def test_framework_jobs(framework, tensor, record):
     assert where(paritylab.diff("alone", "faulty")) == (7, "gradient", tensor)
 
 
+def test_an_accelerate_loop_with_accumulation_is_aligned_on_optimizer_steps(record):
+    for name, ranks in (("alone", 1), ("together", 2)):
+        record(name, ranks, SCRIPTS / "train_framework.py", "accelerate")
+    result = paritylab.diff("alone", "together")
+    assert (result.verdict, result.steps) == ("rounding", 20), result
+    assert "1.weight.clipped" in set(result.table.tensor)
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [

@@ -33,10 +33,17 @@ def test_healthy_pair_is_clean(healthy, turn):
     assert row["as expected"], row["summary"]
 
 
-@pytest.mark.parametrize(("family", "seed", "optimizer"), [("transformer", 72584, "adamw"), ("conv", 72583, "sgd")])
-def test_recordings_of_unstable_training_raise_no_false_alarm(family, seed, optimizer):
-    unstable = next(case for case in HEALTHY if case.name == "high learning rate")
-    result = diff_of(*unstable.pair(Bed(FAMILY[family], seed, optimizer, "fp32")), 80)
+@pytest.mark.parametrize(
+    ("name", "family", "seed"),
+    [
+        ("high learning rate", "transformer", 72584),
+        ("two microbatches", "sparse-attention", 3002250),
+        ("two loss formulas near zero loss", "experts", 3002646),
+    ],
+)
+def test_recordings_that_drift_raise_no_false_alarm(name, family, seed):
+    healthy = next(case for case in HEALTHY if case.name == name)
+    result = diff_of(*healthy.pair(Bed(FAMILY[family], seed, "adamw", "fp32")), 100)
     assert result.ok or "blind" in result.reason, result
 
 

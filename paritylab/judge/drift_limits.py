@@ -88,7 +88,8 @@ class DriftLimits:
         limit[[name.endswith((".step", ".num_batches_tracked")) for _, name in now.keys]] = 0
         smallest_scale = max(thresholds.DRIFT_MIN_SCALE, thresholds.HALF_SLOPE * terms.epsilon)
         purity = thresholds.DRIFT_PURE_SCALE / (2 if terms.half else 1)
-        scale_limit = np.maximum(purity * np.maximum(relative(gaps.residual, gaps.norm), background), smallest_scale)
+        by_drift = (purity if terms.half else thresholds.DRIFT_JUMP) * background
+        scale_limit = np.maximum(np.maximum(purity * relative(gaps.residual, gaps.norm), by_drift), smallest_scale)
         sloped = np.array([phase in ("gradient", "optimizer") for phase, _ in now.keys], dtype=bool)
         return limit, np.where(~small & (gaps.norm > now.sizes / 2) & sloped, scale_limit, math.inf)
 

@@ -51,10 +51,10 @@ DRIFT_GROWTH = 4.0
 DRIFT_NOISE_SHARE = 1e-4
 DRIFT_PURE_SCALE = 10.0
 DRIFT_MIN_SCALE = 3e-4
-# In unstable training, all gradients' drift can grow this much in one step.
+# Drift can grow this much in one step: in unstable training, or as a pure scale where one row dominates a gradient.
 DRIFT_JUMP = 100.0
 # Once gradients have drifted this far, a flip can move one by anything short of a gross error.
-DRIFT_CALM = 1e-4
+DRIFT_CALM = 3e-6
 DRIFT_GROSS = 0.9
 # An expert that gets other tokens has an unrelated gradient, which is off by about the root of 2.
 DRIFT_UNRELATED = 1.5

@@ -1,4 +1,4 @@
-"""A Hugging Face Trainer LoRA job or a Lightning job, with the framework's own sampler and clipping."""
+"""A Trainer LoRA job, a Lightning job or an Accelerate loop, with the framework's own sampler and clipping."""
 
 import hashlib
 import os
@@ -73,6 +73,24 @@ def lightning_trainer():
     return model
 
 
-trained = lora_trainer() if framework == "trainer" else lightning_trainer()
+def accelerate_loop():
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = nn.Sequential(nn.Embedding(64, 40), nn.Linear(40, 40), nn.GELU(), nn.Linear(40, 64))
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters(), lr=3e-3), torch.utils.data.DataLoader(tokens, 8 // ranks)
+    )
+    for ids in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+trained = {"trainer": lora_trainer, "lightning": lightning_trainer, "accelerate": accelerate_loop}[framework]()
 if os.environ.get("RANK", "0") == "0":
     print("bits", hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in trained.parameters())).hexdigest())
