@@ -70,8 +70,8 @@ def slowdown():
 
     recipe = examples.gpt()
     unwatched = lambda: paritylab.start(recipe, recipe.replace(microbatches=2), 100)
-    ratios = [seconds(lab_for(100).start) / seconds(unwatched) for _ in range(3)]
-    print(f"training with the live view: {statistics.median(ratios):.2f}x training without")
+    low, middle, high = statistics.quantiles(seconds(lab_for(100).start) / seconds(unwatched) for _ in range(11))
+    print(f"training with the live view: {middle:.2f}x training without (quartiles {low:.2f} and {high:.2f})")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from paritylab.views.lab.form import Form
 from paritylab.views.report import render
 
 # Drawing takes at most this share of a core, and no more frames than the eye needs.
-_DRAWING_SHARE, _FRAME_SECONDS = 0.04, 0.25
+_DRAWING_SHARE, _FRAME_SECONDS = 0.025, 0.25
 
 
 def _duration(seconds: float) -> str:
