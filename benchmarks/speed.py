@@ -6,6 +6,7 @@ python benchmarks/speed.py [--device cuda] [--parts steps start scaling others] 
 import argparse
 import contextlib
 import importlib.util
+import io
 import multiprocessing
 import resource
 import statistics
@@ -15,6 +16,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -110,7 +112,7 @@ def with_msprobe(name, device):
     from msprobe.pytorch import PrecisionDebugger
 
     loop = Loop(recipe_for(name), device)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         debugger = PrecisionDebugger(task="statistics", dump_path=folder, level="L0")
 
         def step(number):
@@ -242,11 +244,12 @@ def scaling_part(options):
 
 
 def others_part(options):
-    for library, function in (("msprobe", with_msprobe), ("torchlens", with_torchlens)):
+    # Both patch torch. TorchLens refuses to run in a child process, so it goes last.
+    for library, function in (("msprobe", partial(in_new_process, with_msprobe)), ("torchlens", with_torchlens)):
         if importlib.util.find_spec(library) is None:
             print(f"{library} is not installed")
         else:
-            print(f"{library} on one GPT run: {in_new_process(function, 'gpt', options.device)} of a plain run")
+            print(f"{library} on one GPT run: {function('gpt', options.device)} of a plain run")
 
 
 PARTS = {"steps": steps_part, "start": start_part, "scaling": scaling_part, "others": others_part}
@@ -257,5 +260,5 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--models", nargs="+", choices=STEPS, default=list(STEPS))
     given = parser.parse_args()
-    for part in given.parts:
+    for part in sorted(given.parts, key=list(PARTS).index):
         PARTS[part](given)
