@@ -11,6 +11,7 @@ from markupsafe import Markup, escape
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+_TICK_SPACING = 12
 _MOST_POINTS = 700
 
 
@@ -67,6 +68,8 @@ class Panel:
     low: float = 0.0
     high: float = 1.0
     log: bool = False
+    zero_at_bottom: bool = False
+    """A log axis has no zero, so its bottom edge stands for it."""
 
     def x(self, step: Any) -> Any:
         return self.left + (step - self.first_step + 0.5) * self.width / self.steps
@@ -79,9 +82,11 @@ class Panel:
     def fit(self, *series: np.ndarray) -> bool:
         """Whether there was anything to fit."""
         values = np.concatenate([[], *series])
+        self.zero_at_bottom = self.log and bool((values == 0).any())
         values = values[np.isfinite(values) & ((values > 0) | (not self.log))]
         if len(values) and self.log:
             self.low, self.high = math.floor(np.log10(values.min())), math.floor(np.log10(values.max())) + 1
+            self.low -= self.zero_at_bottom
         elif len(values):
             margin = 0.06 * (np.ptp(values) or abs(values[0]) or 1)
             self.low, self.high = values.min() - margin, values.max() + margin
@@ -93,8 +98,9 @@ class Panel:
 
     def value_axis(self) -> list[Markup]:
         ticks = MaxNLocator(max(2, int(self.height // 30)), integer=self.log).tick_values(self.low, self.high)
-        parts = []
-        for tick in (tick for tick in ticks if self.low <= tick <= self.high):
+        parts = [text(self.left - 6, self.top + self.height + 4, 0, "end")] if self.zero_at_bottom else []
+        lowest = self.low + self.zero_at_bottom * (self.high - self.low) * _TICK_SPACING / self.height
+        for tick in (tick for tick in ticks if lowest <= tick <= self.high):
             y = float(self.y(10.0**tick if self.log else tick))
             rule = {"x1": self.left, "x2": self.left + self.width, "y1": y, "y2": y}
             parts.append(element("line", stroke="currentColor", stroke_opacity="0.12", **rule))
