@@ -39,6 +39,7 @@ def test_healthy_pair_is_clean(healthy, turn):
         ("high learning rate", "transformer", 72584),
         ("two microbatches", "sparse-attention", 3002250),
         ("two loss formulas near zero loss", "experts", 3002646),
+        ("two loss formulas near zero loss", "conv", 3012643),
     ],
 )
 def test_recordings_that_drift_raise_no_false_alarm(name, family, seed):

@@ -63,10 +63,13 @@ class DriftLimits:
     def __init__(self, now: Drift, before: Drift, reference: Snapshot, twin: Snapshot | None) -> None:
         self._now, self._before = now, before
         self._parameter_gap = before.by_parameter(before.gaps.distance)
+        # Near zero loss, the rounding of a logit is a large share of the loss, and scales every gradient alike.
+        loss = abs(reference.loss)
+        self._logit_rounding = thresholds.LOGIT_SIZE * EPSILON["fp32"] / loss if loss > 0 else 0.0
         background = self._background(reference, twin)
         self.limit, self.scale = self._limits(background)
         if now.terms.smooth and not now.terms.half and now.is_gradient.any():
-            self.limit = np.minimum(self.limit, self._smooth_limits(background, reference.loss))
+            self.limit = np.minimum(self.limit, self._smooth_limits(background))
         self.by_scale = np.abs(now.gaps.slope) > self.scale
         self.exceeded = (now.error > self.limit) | self.by_scale
         self._judge_updates()
@@ -86,14 +89,14 @@ class DriftLimits:
         limit = np.maximum(least, thresholds.DRIFT_GROWTH * background)
         limit[small | now.all_noise] *= thresholds.DRIFT_GROWTH
         limit[[name.endswith((".step", ".num_batches_tracked")) for _, name in now.keys]] = 0
-        smallest_scale = max(thresholds.DRIFT_MIN_SCALE, thresholds.HALF_SLOPE * terms.epsilon)
+        smallest_scale = max(thresholds.DRIFT_MIN_SCALE, thresholds.HALF_SLOPE * terms.epsilon, self._logit_rounding)
         purity = thresholds.DRIFT_PURE_SCALE / (2 if terms.half else 1)
         by_drift = (purity if terms.half else thresholds.DRIFT_JUMP) * background
         scale_limit = np.maximum(np.maximum(purity * relative(gaps.residual, gaps.norm), by_drift), smallest_scale)
         sloped = np.array([phase in ("gradient", "optimizer") for phase, _ in now.keys], dtype=bool)
         return limit, np.where(~small & (gaps.norm > now.sizes / 2) & sloped, scale_limit, math.inf)
 
-    def _smooth_limits(self, background: np.ndarray, loss: float) -> np.ndarray:
+    def _smooth_limits(self, background: np.ndarray) -> np.ndarray:
         """Where nothing can flip, a gradient is off by rounding, or in step with the drift of the parameters."""
         now = self._now
         noise = {now.keys[at][1] for at in np.flatnonzero(now.is_gradient & now.all_noise)}
@@ -101,8 +104,7 @@ class DriftLimits:
         drift = max((share for name, share in shares.items() if name not in noise), default=0.0)
         if drift > thresholds.MARGIN * EPSILON["fp32"]:
             drift = max(drift, now.typical)
-        near_zero_loss = thresholds.LOGIT_SIZE * EPSILON["fp32"] / abs(loss) if abs(loss) > 0 else 0.0
-        share = max(thresholds.SMOOTH_LIMIT, near_zero_loss, thresholds.SMOOTH_GROWTH * drift)
+        share = max(thresholds.SMOOTH_LIMIT, self._logit_rounding, thresholds.SMOOTH_GROWTH * drift)
         usual_size = np.maximum(now.sizes, typical_norms(now.gaps, now.is_gradient))
         limit = np.maximum(share * relative(usual_size, now.sizes), thresholds.SMOOTH_GROWTH * background)
         return np.where(now.is_gradient, limit, math.inf)

@@ -113,7 +113,7 @@ class DriftJudge:
         innocent = thresholds.DRIFT_GROSS if can_flip else min(thresholds.DRIFT_GROSS, thresholds.DRIFT_JUMP * before)
         if error >= (thresholds.DRIFT_UNRELATED if can_flip and finding.signature == "unknown" else innocent):
             return ""
-        jump = f"at {finding.where}, the error jumps to {finding.error:.1%}. A fault could do that, but so could"
+        jump = f"at {finding.where}, the error jumps to {100 * finding.error:.3g}%. A fault could do that, but so could"
         if terms.half and not terms.smooth:
             return f"{jump} a ReLU or top-k that flips in {terms.coarse}. Compare in fp32, or as recipes"
         causes = "unstable training" if terms.smooth else "a ReLU or top-k that flips"
