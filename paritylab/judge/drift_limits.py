@@ -65,7 +65,7 @@ class DriftLimits:
         self._parameter_gap = before.by_parameter(before.gaps.distance)
         # Near zero loss, the rounding of a logit is a large share of the loss, and scales every gradient alike.
         loss = abs(reference.loss)
-        self._logit_rounding = thresholds.LOGIT_SIZE * EPSILON["fp32"] / loss if loss > 0 else 0.0
+        self.logit_rounding = thresholds.LOGIT_SIZE * EPSILON["fp32"] / loss if loss > 0 else 0.0
         background = self._background(reference, twin)
         self.limit, self.scale = self._limits(background)
         if now.terms.smooth and not now.terms.half and now.is_gradient.any():
@@ -75,8 +75,16 @@ class DriftLimits:
         self._judge_updates()
 
     def _background(self, reference: Snapshot, twin: Snapshot | None) -> np.ndarray:
-        now, earlier = self._now, dict(zip(self._before.keys, self._before.error))
-        level = np.nan_to_num([earlier.get(key, 0.0) for key in now.keys], posinf=0)
+        now, before = self._now, self._before
+
+        def earlier(values: np.ndarray) -> np.ndarray:
+            by_key = dict(zip(before.keys, values))
+            return np.nan_to_num([by_key.get(key, 0.0) for key in now.keys], posinf=0)
+
+        # When the padding shrinks, a gap that has not grown must not look like a jump.
+        unpadded = earlier(relative(before.gaps.distance, before.gaps.norm))
+        same_gap = np.minimum(relative(earlier(before.gaps.distance), now.sizes), unpadded)
+        level = np.maximum(earlier(before.error), same_gap)
         if twin is not None:
             pairs = [(twin.tensors.get(key, reference.tensors[key]), reference.tensors[key]) for key in now.keys]
             level = np.maximum(level, np.nan_to_num(relative(measure(pairs).distance, now.sizes), posinf=0))
@@ -89,7 +97,7 @@ class DriftLimits:
         limit = np.maximum(least, thresholds.DRIFT_GROWTH * background)
         limit[small | now.all_noise] *= thresholds.DRIFT_GROWTH
         limit[[name.endswith((".step", ".num_batches_tracked")) for _, name in now.keys]] = 0
-        smallest_scale = max(thresholds.DRIFT_MIN_SCALE, thresholds.HALF_SLOPE * terms.epsilon, self._logit_rounding)
+        smallest_scale = max(thresholds.DRIFT_MIN_SCALE, thresholds.HALF_SLOPE * terms.epsilon, self.logit_rounding)
         purity = thresholds.DRIFT_PURE_SCALE / (2 if terms.half else 1)
         by_drift = (purity if terms.half else thresholds.DRIFT_JUMP) * background
         scale_limit = np.maximum(np.maximum(purity * relative(gaps.residual, gaps.norm), by_drift), smallest_scale)
@@ -104,7 +112,7 @@ class DriftLimits:
         drift = max((share for name, share in shares.items() if name not in noise), default=0.0)
         if drift > thresholds.MARGIN * EPSILON["fp32"]:
             drift = max(drift, now.typical)
-        share = max(thresholds.SMOOTH_LIMIT, self._logit_rounding, thresholds.SMOOTH_GROWTH * drift)
+        share = max(thresholds.SMOOTH_LIMIT, self.logit_rounding, thresholds.SMOOTH_GROWTH * drift)
         usual_size = np.maximum(now.sizes, typical_norms(now.gaps, now.is_gradient))
         limit = np.maximum(share * relative(usual_size, now.sizes), thresholds.SMOOTH_GROWTH * background)
         return np.where(now.is_gradient, limit, math.inf)

@@ -106,14 +106,18 @@ class DriftJudge:
         if key == LOSS:
             error = now.typical if finding.error < 10 * now.typical else np.inf
         else:
-            pure_scale = limits.by_scale[now.keys.index(key)]
+            # A flip can scale one gradient that a single row dominates, but then its neighbours depart in other ways.
+            scaled = limits.by_scale[now.is_gradient & limits.exceeded]
+            pure_scale = limits.by_scale[now.keys.index(key)] and 2 * scaled.sum() >= len(scaled)
             vague = finding.signature == "unknown" or (finding.signature == "constant ratio" and not pure_scale)
             error = finding.error if vague and _comes_of_a_gradient(finding, now) else np.inf
+        jump = f"at {finding.where}, the error jumps to {100 * finding.error:.3g}%. A fault could do that, but so could"
+        if error < limits.logit_rounding:
+            return f"{jump} rounding in a loss this near zero. From there the comparison is blind"
         can_flip = not terms.smooth and (before > thresholds.DRIFT_CALM or (terms.half and key != LOSS))
         innocent = thresholds.DRIFT_GROSS if can_flip else min(thresholds.DRIFT_GROSS, thresholds.DRIFT_JUMP * before)
         if error >= (thresholds.DRIFT_UNRELATED if can_flip and finding.signature == "unknown" else innocent):
             return ""
-        jump = f"at {finding.where}, the error jumps to {100 * finding.error:.3g}%. A fault could do that, but so could"
         if terms.half and not terms.smooth:
             return f"{jump} a ReLU or top-k that flips in {terms.coarse}. Compare in fp32, or as recipes"
         causes = "unstable training" if terms.smooth else "a ReLU or top-k that flips"
