@@ -43,11 +43,12 @@ def test_healthy_pair_is_clean(healthy, turn):
         ("two loss formulas near zero loss", "relu-mlp", "sgd", 3022641),
         ("two loss formulas near zero loss", "experts", "adamw", 3022646),
         ("bf16, three microbatches", "experts", "adamw", 3022686),
+        ("bf16, zero-initialised head", "conv", "adamw", 3032723),
     ],
 )
 def test_recordings_that_drift_raise_no_false_alarm(name, family, optimizer, seed):
     healthy = next(case for case in HEALTHY if case.name == name)
-    result = diff_of(*healthy.pair(Bed(FAMILY[family], seed, optimizer, "fp32")), 100)
+    result = diff_of(*healthy.pair(Bed(FAMILY[family], seed, optimizer, "fp32")), min(healthy.steps, 100))
     assert result.ok or "blind" in result.reason or "flips" in result.reason, result
 
 

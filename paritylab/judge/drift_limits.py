@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection
 
 import numpy as np
+from torch import Tensor
 
 from paritylab.capture.measure import Gaps, measure, relative
 from paritylab.capture.snapshot import CLIPPED, LOSS, Key, Snapshot
@@ -51,6 +52,14 @@ class Drift:
 
     def by_parameter(self, values: np.ndarray) -> dict[str, float]:
         return {name: value for (phase, name), value in zip(self.keys, values) if phase == "parameter"}
+
+    def without_noise(self, name: str, seen: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+        """Two updates of a parameter, less the elements whose gradient is mostly noise."""
+        ours, theirs = (side.tensors.get(("gradient", name)) for side in (self.candidate, self.reference))
+        if ours is None or theirs is None or not ours.shape == theirs.shape == seen.shape == expected.shape:
+            return seen, expected
+        noisy = (ours.to(theirs.device) - theirs).abs() > theirs.abs() / 2
+        return seen.masked_fill(noisy.to(seen.device), 0), expected.masked_fill(noisy.to(expected.device), 0)
 
 
 def _kept(side: Snapshot) -> Snapshot:
@@ -129,8 +138,8 @@ class DriftLimits:
             and now.candidate.tensors[key].is_floating_point()
             and all(key in old.tensors for _, old in sides)
         ]
-        seen, expected = ([new.tensors[key] - old.tensors[key] for key in judged] for new, old in sides)
-        updates = measure(list(zip(seen, expected)), slopes=True)
+        changes = [tuple(new.tensors[key] - old.tensors[key] for new, old in sides) for key in judged]
+        updates = measure([now.without_noise(key[1], *pair) for key, pair in zip(judged, changes)], slopes=True)
         for key, gap, size, slope, residual in zip(
             judged, updates.distance, updates.norm, updates.slope, updates.residual
         ):
