@@ -136,7 +136,7 @@ def report(table):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=300, help="seeds below 300 were used for tuning")
+    parser.add_argument("--seed", type=int, default=300, help="tuning used seeds below 300; for recordings, below 304")
     parser.add_argument("--families", nargs="+", choices=[family.name for family in FAMILIES])
     parser.add_argument("--only", default="", help="run the trials whose label contains this text")
     parser.add_argument("--modes", nargs="+", choices=["live", "recorded"], default=["live", "recorded"])
