@@ -10,8 +10,10 @@ from paritylab.judge.terms import Terms
 from paritylab.judge.tolerance import Tolerance, smallest_atol, stored_rtols
 
 
-def ordered_keys(reference: Snapshot) -> list[Key]:
-    gradients = nearest_loss_first(reference.keys("gradient"), reference.gradient_order)
+def comparable_keys(candidate: Snapshot, reference: Snapshot) -> list[Key]:
+    """The reference's, in order. After an overflow, gradients mean nothing."""
+    overflowed = candidate.skipped or reference.skipped
+    gradients = [] if overflowed else nearest_loss_first(reference.keys("gradient"), reference.gradient_order)
     gradients.sort(key=lambda key: key[1].endswith(CLIPPED))
     rest = [key for phase in ("optimizer", "parameter", "buffer") for key in reference.keys(phase)]
     return [*reference.keys(LOSS[0]), *gradients, *rest]
@@ -21,8 +23,7 @@ def measure_drift(
     candidate: Snapshot, reference: Snapshot, terms: Terms, tolerance: str | Tolerance, sheet: Sheet
 ) -> bool:
     """Fill in the drift columns, and say whether every tensor is equal."""
-    overflowed = candidate.skipped or reference.skipped
-    wanted = [key for key in ordered_keys(reference) if not (overflowed and key[0] == "gradient")]
+    wanted = comparable_keys(candidate, reference)
     keys = [key for key in wanted if key in candidate.tensors]
     gaps, _ = worst_gaps(candidate, reference, keys, rtols=stored_rtols(tolerance), enough=smallest_atol(tolerance))
     sheet.put(

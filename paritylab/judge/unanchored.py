@@ -7,7 +7,7 @@ from paritylab.capture.snapshot import CLIPPED, LOSS, Key, Snapshot
 from paritylab.judge import thresholds
 from paritylab.judge.describe import describe, evidence_for
 from paritylab.judge.diagnosis import buffer_signature
-from paritylab.judge.drift import ordered_keys
+from paritylab.judge.drift import comparable_keys
 from paritylab.judge.drift_limits import Drift, DriftLimits
 from paritylab.judge.finding import Finding
 from paritylab.judge.folding import Findings
@@ -46,8 +46,7 @@ class DriftJudge:
         """`earlier_causes` are this step's input and setting findings, which need no floor."""
         if candidate.skipped != reference.skipped:
             self._give_up(sheet, f"only one run skipped step {step} for overflow, so they are out of step from there")
-        skip = ("gradient",) if candidate.skipped or reference.skipped else ()
-        wanted = [key for key in ordered_keys(reference) if key[0] not in skip]
+        wanted = comparable_keys(candidate, reference)
         now = Drift([key for key in wanted if key in candidate.tensors], candidate, reference, terms)
         limits = DriftLimits(now, self._before, reference, twin)
         comparable = limits.judge_loss((candidate.loss_format, reference.loss_format), self._loss_is_comparable)

@@ -148,11 +148,13 @@ class UpdateJudge:
         if key[0] != "parameter" or key not in self.previous.tensors or _unit(expected.tensors[key]) != EPSILON["fp32"]:
             return math.inf
         seen, right = comparable(self.candidate.tensors[key], expected.tensors[key])
+        if self.terms.weights not in (None, "fp32") or len(right) < thresholds.MIN_ELEMENTS:
+            return math.inf
         start = comparable(self.previous.tensors[key], right)[0]
         change = right - start
         gaps = measure([(seen - start, change), (right, change)], slopes=True)
         length, rounding = gaps.norm[0], EPSILON["fp32"] * norm(right)
-        if self.terms.weights not in (None, "fp32") or len(change) < thresholds.MIN_ELEMENTS or not length:
+        if not length:
             return math.inf
         # Rounding along the change: of a decay factor, of each weight by chance, and of the change as measured.
         along = EPSILON["fp32"] * (abs(1 + gaps.slope[1]) * length + norm(right * change) / length)
