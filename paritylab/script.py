@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paritylab._core.errors import RecipeError
+from paritylab._core.secrets import redacted, secrets_in
 
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1", "&>"}
 
@@ -31,7 +32,8 @@ class Script:
         cwd: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(command, str | list | tuple) or not isinstance(env, Mapping | None):
-            raise RecipeError(f"Script takes a command, as a string or a list, and `env` as a dict: got {command!r}.")
+            given = redacted(repr(command))
+            raise RecipeError(f"Script takes a command, as a string or a list, and `env` as a dict: got {given}.")
         words = _split(command) if isinstance(command, str) else [str(word) for word in command]
         variables = {}
         while words and "=" in words[0] and words[0].partition("=")[0].isidentifier():
@@ -43,8 +45,11 @@ class Script:
         object.__setattr__(self, "cwd", None if cwd is None else os.fspath(cwd))
 
     def __repr__(self) -> str:
+        """Without its secrets, since it shows in notebooks and in the output of failed tests."""
         more = f", env={dict(self.env)!r}" * bool(self.env) + f", cwd={self.cwd!r}" * bool(self.cwd)
-        return f"Script({shlex.join(self.command)!r}{more})"
+        secrets = secrets_in(self.command, self.env)
+        command = shlex.join(redacted(word, secrets) for word in self.command)
+        return redacted(f"Script({command!r}{more})", secrets)
 
     def __hash__(self) -> int:
         return hash((self.command, self.cwd))
@@ -55,7 +60,7 @@ def _split(command: str) -> list[str]:
         command = command.replace("\\\n", "")
         words, as_typed = shlex.split(command), command.split()
     except ValueError as error:
-        raise RecipeError(f"Cannot split the command {command!r}: {error}. Check its quotes.") from None
+        raise RecipeError(f"Cannot split the command {redacted(command)!r}: {error}. Check its quotes.") from None
     if found := [word for word in words if word in _SHELL_WORDS and word in as_typed]:
         raise RecipeError(
             f"The command has {found[0]!r}, but no shell runs it. Leave that out, pass `cwd=` in place of `cd`, or "

@@ -1,8 +1,12 @@
+import contextlib
+import http.server
 import importlib.util
 import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -76,3 +80,54 @@ def hostile_recipe():
 def hostile_result():
     recipe = hostile_recipe()
     return compare(recipe, plant(recipe, "scaled-gradient", tensor=f"{HOSTILE_NAME}.weight", step=1), 3)
+
+
+def snapshot(folder):
+    """Every byte below the folder, with each entry's permissions and the times at which it was last changed."""
+    return {
+        path: (status.st_mode, status.st_mtime_ns, status.st_ctime_ns, path.is_file() and path.read_bytes())
+        for path in (folder, *folder.rglob("*"))
+        for status in [path.lstat()]
+    }
+
+
+NAMESPACES = pytest.mark.parametrize(
+    "confined",
+    [[], [sys.executable, str(ROOT / "tests/scripts/without_namespaces.py")]],
+    ids=["as the machine is", "without namespaces or privileges"],
+)
+"""Words to put before a command."""
+
+
+def wait_until(condition, process=None, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline and (process is None or process.poll() is None)
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def listening():
+    """A server on this machine. Gives its URL, and the list of requests that it has had, such as "GET /a"."""
+    heard = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            heard.append(f"{self.command} {self.path}")
+            self.send_response(200)
+            for name, value in {"Content-Length": "2", "ETag": '"abc"', "X-Repo-Commit": "0" * 40}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"{}" * (self.command != "HEAD"))
+
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", heard
+        finally:
+            server.shutdown()

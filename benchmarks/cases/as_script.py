@@ -15,6 +15,7 @@ from paritylab._recording.taping.starting import start_from_environment
 from paritylab._result import About
 from paritylab._run.scripts.solo import SIDE, RecipeCommand, run_ranks
 from paritylab._run.worker import configured, join_group
+from paritylab._sandbox.supervisor import enter
 from paritylab._sides.feed import Batches, Feed
 from paritylab._sides.recipe_side import RecipeSide
 from paritylab._sides.trainer import group_size
@@ -49,10 +50,11 @@ def _rank(job, rank, scratch):
         watcher.close()
 
 
-def _job(job, variables, output):
+def _job(job, variables, output, sandbox):
     os.setsid()
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
+    enter(sandbox)
     os.environ.update(variables)
     scratch, fork = Path(variables["PARITYLAB_RECORD_STATUS"]), multiprocessing.get_context("fork")
     sys.exit(run_ranks([fork.Process(target=_rank, args=(job, rank, scratch)) for rank in range(job.placement.ranks)]))
@@ -62,9 +64,9 @@ class _Launcher(RecipeCommand):
     def __init__(self, recipe, settings):
         super().__init__(recipe_job(recipe, "recipe", settings), recipe)
 
-    def start(self, variables, output):
+    def start(self, variables, output, sandbox):
         with Connection(os.dup(output)) as end:
-            return Forked(target=_job, args=(self._job, variables, end)).started()
+            return Forked(target=_job, args=(self._job, variables, end, sandbox)).started()
 
 
 def check_of(reference, candidate, steps):

@@ -1,7 +1,7 @@
 """Starting jobs by a fork, since importing torch takes longer than a small job does.
 
 Inside `forked_jobs()`, a Script whose command is `python ...` or `torchrun --nproc-per-node=N ...` runs in real
-processes with the real hooks. Only the interpreter's start and the launcher are left out.
+processes with the real hooks and sandbox. Only the interpreter's start and the launcher are left out.
 """
 
 import multiprocessing
@@ -14,8 +14,9 @@ from multiprocessing.connection import Connection
 from unittest import mock
 
 from paritylab._recording.taping.starting import start_from_environment
-from paritylab._run.scripts.processes import Command
+from paritylab._run.scripts.commands import Command
 from paritylab._run.scripts.solo import run_ranks
+from paritylab._sandbox.supervisor import enter
 
 SERVER = multiprocessing.get_context("forkserver")
 PRELOADED = ["__main__", "paritylab", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"]
@@ -39,11 +40,12 @@ def _rank(words, variables):
         job.close()
 
 
-def _job(words, ranks, environment, folder, output):
+def _job(words, ranks, environment, folder, output, sandbox):
     os.setsid()
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     os.chdir(folder)
+    enter(sandbox)
     os.environ.clear()
     os.environ.update(environment)
     if not ranks:
@@ -64,12 +66,12 @@ class Forked(SERVER.Process):
         return self.exitcode
 
 
-def _start(command, variables, output):
+def _start(command, variables, output, sandbox):
     program, *words = command._script.command
     ranks = int(words.pop(0).removeprefix("--nproc-per-node=")) if program == "torchrun" else 0
     with Connection(os.dup(output)) as end:
         environment = command._environment | variables
-        return Forked(target=_job, args=(words, ranks, environment, command._folder, end)).started()
+        return Forked(target=_job, args=(words, ranks, environment, command.folder, end, sandbox)).started()
 
 
 def use_server(*preloaded):

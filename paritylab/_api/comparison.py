@@ -15,7 +15,7 @@ from paritylab._api.repeating import repeat_code
 from paritylab._api.result import Result
 from paritylab._api.run import Run
 from paritylab._api.scripts import Comparable, launch_scripts
-from paritylab._api.settings import FOR_SCRIPTS, Settings, is_job, usual_drift
+from paritylab._api.settings import FOR_SCRIPTS, Settings, is_job, usual_drift, usual_steps
 from paritylab._core.environment import versions
 from paritylab._core.errors import RecipeError
 from paritylab._result import About
@@ -113,7 +113,7 @@ def launch(
 def start(
     reference: Comparable,
     candidate: Comparable,
-    steps: int = 20,
+    steps: int | None = None,
     *,
     tolerance: str | Tolerance = "auto",
     device: str | torch.device = "auto",
@@ -127,10 +127,11 @@ def start(
     dropout: Literal["auto", "off", "keep"] = "auto",
     batches: Literal["own", "taped"] = "own",
     precision: Literal["tf32", "bf16", "fp16"] | None = None,
+    keep_files: str | os.PathLike[str] | None = None,
 ) -> Run:
     """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await."""
     settings = Settings(
-        steps=steps,
+        steps=usual_steps(reference, candidate) if steps is None else steps,
         tolerance=tolerance,
         device=device,
         stop_at_first=stop_at_first,
@@ -143,18 +144,19 @@ def start(
         dropout=dropout,
         batches=batches,
         precision=precision,
+        keep_files=keep_files,  # type: ignore[arg-type]
     )
-    check_faults_are_reached(candidate, steps)
+    check_faults_are_reached(candidate, settings.steps)
     return launch(reference, candidate, settings)
 
 
 def compare(
-    reference: Comparable, candidate: Comparable, steps: int = 20, *, progress: bool = False, **settings: Any
+    reference: Comparable, candidate: Comparable, steps: int | None = None, *, progress: bool = False, **settings: Any
 ) -> Result:
     """Train both sides, and judge the difference. Each is a Recipe, a Script or a tape's folder.
 
     Args:
-        steps: Optimizer steps.
+        steps: Optimizer steps. By default 20, or as many as a shorter tape has.
         progress: Show a progress bar.
         tolerance: "auto" (measured noise floors), "exact", "fp32", "tf32", "fp16", "bf16" or a Tolerance.
         device: "auto", "cpu" or "cuda".
@@ -169,6 +171,8 @@ def compare(
         dropout: For scripts: "off", "keep", or "auto" to turn it off if the sides cannot draw the same masks.
         batches: For scripts: "taped" gives the side that follows the batches that the other's DataLoaders drew.
         precision: For scripts: a coarser format that is in use where it cannot be seen, as in a compression hook.
+        keep_files: For scripts: a folder for each run's whole log and the files that it wrote, which are otherwise
+            thrown away.
 
     Raises:
         RecipeError: Before anything starts, if the sides cannot run as given.
@@ -177,7 +181,7 @@ def compare(
     return start(reference, candidate, steps, **settings).wait(progress=progress)
 
 
-def assert_parity(reference: Comparable, candidate: Comparable, steps: int = 20, **settings: Any) -> Result:
+def assert_parity(reference: Comparable, candidate: Comparable, steps: int | None = None, **settings: Any) -> Result:
     """As `compare`, but raises AssertionError with the finding on "diverged" and on "inconclusive"."""
     __tracebackhide__ = True
     result = compare(reference, candidate, steps, **{"stop_at_first": True, **settings})

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from paritylab._api.differences import like_for_like, with_options
 from paritylab._api.repeating import repeat_code
-from paritylab._api.settings import Settings, is_job, usual_drift
+from paritylab._api.settings import Settings, is_job, usual_drift, usual_steps
 from paritylab._core.errors import RecipeError
 from paritylab._core.options import Option, options_of
 from paritylab._recording.taping.tape import index_files
@@ -104,7 +104,7 @@ def add_comparison_flags(parser: argparse.ArgumentParser, named: str) -> None:
         default="like-for-like",
         help="like-for-like (default: it splits the batch as the candidate does), as-written, or an engine's name",
     )
-    parser.add_argument("--steps", type=int, default=Settings.steps)
+    parser.add_argument("--steps", type=int, help="by default 20, or a shorter tape's")
     add_tolerance_flags(parser)
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda")
     parser.add_argument("--stop-at-first", action="store_true", help="stop at the first divergence")
@@ -237,6 +237,7 @@ def request(flags: argparse.Namespace, names: Names) -> Request:
         for name in ("steps", "device", "stop_at_first", "deterministic", "timeout", "same_start")
     }
     drift = usual_drift(reference, candidate, level) if flags.drift is None else flags.drift
+    plain["steps"] = usual_steps(reference, candidate) if flags.steps is None else flags.steps
     settings = Settings(tolerance=level, convert=convert, drift=drift, **plain)
     check_faults_are_reached(candidate, settings.steps)
     return Request(reference, candidate, settings, repeat_code(reference, candidate, settings, names.known))

@@ -13,6 +13,7 @@ from paritylab._api.settings import Settings
 from paritylab._core.errors import ParityError
 from paritylab._core.formats import EPSILON
 from paritylab._core.keys import GRADIENTS, Key, Kind
+from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.finding import Finding
 from paritylab._diagnose.site import Place
 from paritylab._locate.naming import place_of_difference
@@ -20,6 +21,7 @@ from paritylab._recording.taping.plan import Probe
 from paritylab._recording.taping.tape import Tape
 from paritylab._reproduce import of_comparison
 from paritylab._reproduce.program import Program
+from paritylab._run.scripts.jobs import RunOptions
 from paritylab._run.scripts.pairing import Asked, Given
 from paritylab._run.scripts.rerunning import Rerun
 from paritylab._run.witness import Exhibit
@@ -38,6 +40,7 @@ class ScriptInvestigator:
     given: dict[str, Given]
     asked: Asked
     settings: Settings
+    options: RunOptions
     directory: Path = dataclasses.field(default_factory=Path.cwd)
 
     def _rerun(self, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
@@ -45,7 +48,7 @@ class ScriptInvestigator:
             twice = "; the reference twice" * probe.get("retraces", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
-        return answer_of(Rerun(self.given, self.asked, self.settings.timeout, step, asked, answer))
+        return answer_of(Rerun(self.given, self.asked, self.options, step, asked, answer))
 
     def _check_runs(self, what: str, *sides: str) -> None:
         if taped := [side for side in sides if isinstance(self.given[side], Tape)]:
@@ -68,6 +71,8 @@ class ScriptInvestigator:
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place:
         if place := place_of_difference(finding, key):
             return place
+        if is_about_dropout(finding):  # a rerun has dropout turned off, and would show nothing
+            return Place(step=finding.step, part="unknown", cause=finding.cause)
         if key.kind not in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT):
             self._check_runs("locate()", "candidate")
             return self._rerun(finding.step, key, lambda rerun: rerun.in_update(finding), writes=True)

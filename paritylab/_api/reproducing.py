@@ -102,17 +102,21 @@ def write_first_that_shows(
     timeout: float | None,
 ) -> Reproducer:
     headline = f"The candidate departs from the reference in {place_named(finding.phase, finding.tensor)}."
-    about = docstring(f"{headline} {finding.cause}", f"{checking.PROMISE} Written under torch {torch.__version__}.")
+    promise = f"{checking.PROMISE} Written under torch {torch.__version__}."
     for draft in drafts:
         program = draft.program
-        ran = checking.run(source := program.source(about, draft.body), program.files, timeout)
+        variables = program.variables
+        needs = [f"It holds no secret, and reads these from the environment: {', '.join(variables)}."] * bool(variables)
+        about = docstring(f"{headline} {finding.cause}", promise, *needs)
+        ran = checking.run(source := program.source(about, draft.body), program.files, timeout, variables)
         if "FileNotFoundError" in ran.errors or "OSError" in ran.errors:  # the user's code has relative paths
-            ran = checking.run(source := program.source(about, draft.body, str(Path.cwd())), program.files, timeout)
+            source = program.source(about, draft.body, str(Path.cwd()))
+            ran = checking.run(source, program.files, timeout, variables)
         if _shows(draft, ran, finding):
             checking.write(folder, source, program.files)
             imports = tuple(sorted(program.packages - sys.stdlib_module_names))
             copies = [f"It holds copies of {listed(program.copied, 8)}: try a mend there."] * bool(program.copied)
-            said = (*facts(draft), f"It imports {', '.join(imports)}.", *copies)
+            said = (*facts(draft), f"It imports {', '.join(imports)}.", *copies, *needs)
             return Reproducer(
                 path=folder / checking.SCRIPT, source=source, output=ran.output, imports=imports, facts=said
             )

@@ -30,7 +30,7 @@ def flagged_settings(given: argparse.Namespace, names: tuple[str, ...]) -> dict[
 def add_check_flags(parser: argparse.ArgumentParser, sides: str = "a command in quotes, or a tape's folder") -> None:
     for side in ("reference", "candidate"):
         parser.add_argument(side, help=sides)
-    parser.add_argument("--steps", type=int, default=Settings.steps, help="stop the jobs after this many")
+    parser.add_argument("--steps", type=int, help="stop the jobs after this many; by default 20, or a shorter tape's")
     add_settings(parser, (*FOR_SCRIPTS, "timeout"))
     flags.add_tolerance_flags(parser)
     parser.add_argument("--drift", action="store_true", default=None, help="also run the reference on its own")

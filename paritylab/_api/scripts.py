@@ -10,15 +10,16 @@ from paritylab._api.investigating_scripts import ScriptInvestigator
 from paritylab._api.run import Run
 from paritylab._api.settings import Settings
 from paritylab._core.errors import RecipeError
+from paritylab._core.secrets import redacted, secrets_in
 from paritylab._recording.taping.plan import Plan
 from paritylab._recording.taping.tape import Tape
 from paritylab._result import About
 from paritylab._run.job import SIDES, Job
 from paritylab._run.placement import gpu_count, place
 from paritylab._run.scripts import solo
+from paritylab._run.scripts.commands import Command, Launcher
 from paritylab._run.scripts.comparing import Judging, ScriptComparison
 from paritylab._run.scripts.pairing import Asked, Given
-from paritylab._run.scripts.processes import Command, Launcher
 from paritylab._run.scripts.taping import Taping
 from paritylab._run.shipping import shipped, with_repeatable_data
 from paritylab.recipe import Recipe, check_runnable, stand_ins
@@ -61,6 +62,7 @@ def _opened(given: Any, side: str, settings: Settings) -> Given:
     if not isinstance(given, str | os.PathLike | list):
         return _launcher(given, side, settings)
     if isinstance(given, str) and not Path(given.strip().split(os.pathsep)[0]).expanduser().exists():
+        given = redacted(given)
         raise RecipeError(
             f"There is no folder {given!r}. The {side} must be a paritylab.Recipe, the folder of a tape, which "
             f"`paritylab record --tape` makes, or a command, as Script({given!r})."
@@ -81,7 +83,8 @@ def _title(given: Any) -> str:
     """Not a command's arguments: they may hold access tokens, and results are passed around."""
     if isinstance(given, Script):
         names = [Path(word).name for word in given.command]
-        return shlex.join(dict.fromkeys([names[0], *(name for name in names if name.endswith((".py", ".sh")))]))
+        shown = dict.fromkeys([names[0], *(name for name in names if name.endswith((".py", ".sh")))])
+        return redacted(shlex.join(shown), secrets_in(given.command, given.env))
     return (
         repr(given.engine)
         if isinstance(given, Recipe)
@@ -97,8 +100,8 @@ def launch_jobs(sides: dict[str, Any], given: dict[str, Given], about: About, se
         drift=settings.drift,
         stop_at_first=settings.stop_at_first,
     )
-    investigator = ScriptInvestigator(sides, given, asked, settings)
-    return Run(ScriptComparison(given, asked, judging, settings.timeout), about, settings.tolerance, None, investigator)
+    investigator = ScriptInvestigator(sides, given, asked, settings, options := settings.run_options())
+    return Run(ScriptComparison(given, asked, judging, options), about, settings.tolerance, None, investigator)
 
 
 def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str) -> Run:
@@ -134,7 +137,11 @@ def start_tape(source: Any, folder: str | os.PathLike[str], overwrite: bool, set
         batches=settings.batches == "taped",
     )
     taping = Taping(
-        _launcher(source, "source", settings), Path(folder).expanduser().resolve(), plan, overwrite, settings.timeout
+        _launcher(source, "source", settings),
+        Path(folder).expanduser().resolve(),
+        plan,
+        overwrite,
+        settings.run_options(),
     )
     return Run(taping, About(steps=0, reference={}, candidate={}, differing=[], environment={}), "auto", kept=False)
 
@@ -151,6 +158,7 @@ def tape(
     device: str = "auto",
     timeout: float = 300.0,
     progress: bool = False,
+    keep_files: str | os.PathLike[str] | None = None,
 ) -> Tape:
     """Run a script or recipe for some steps, and save its weights and gradients. The folder then stands for a side.
 
@@ -160,10 +168,12 @@ def tape(
         from_step: The first step on the tape.
         overwrite: Replace a tape that is in the folder, once the new one is whole.
         device: For a recipe.
+        keep_files: A folder for the run's whole log and the files that it wrote, which are otherwise thrown away.
 
     Raises:
         RunError: If the job fails. The steps that it finished stay on the tape.
     """
     given: dict[str, Any] = {"dropout": dropout, "batches": batches, "from_step": from_step, "device": device}
+    given["keep_files"] = keep_files
     start_tape(source, folder, overwrite, Settings(steps=steps, timeout=timeout, **given)).wait(progress=progress)
     return Tape(folder)

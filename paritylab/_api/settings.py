@@ -1,16 +1,20 @@
+import contextlib
 import dataclasses
 import os
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import torch
 
-from paritylab._core.errors import RecipeError
+from paritylab._core.errors import ParityError, RecipeError
 from paritylab._core.options import option, validate_options
+from paritylab._recording.taping.tape import STOPPED, Tape
 from paritylab._result.tolerance import Tolerance, checked_tolerance
+from paritylab._run.scripts.jobs import RunOptions
 from paritylab._sides.converted import Convert
 from paritylab.script import Script
 
-FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision")
+FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "keep_files")
 
 
 def is_job(given: Any) -> bool:
@@ -21,6 +25,17 @@ def is_job(given: Any) -> bool:
 def usual_drift(reference: Any, candidate: Any, tolerance: str | Tolerance) -> bool:
     """For a script it takes one more run."""
     return tolerance != "auto" or not (is_job(reference) or is_job(candidate))
+
+
+def usual_steps(*sides: Any) -> int:
+    """Where the user names no number: 20, or as far as a tape goes that was stopped earlier."""
+    steps = Settings.steps
+    for side in sides:
+        if is_job(side) and not isinstance(side, Script):
+            with contextlib.suppress(ParityError, OSError):  # opening it for the comparison says what is wrong
+                tape = Tape(side if isinstance(side, list) else os.fspath(side).strip(), checked=False)
+                steps = min(steps, tape.header["skip"] + tape.steps) if tape.end == STOPPED and tape.steps else steps
+    return steps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,8 +59,15 @@ class Settings:
         "own", "taped gives one side the batches that the other's DataLoader drew"
     )
     precision: Literal["tf32", "bf16", "fp16"] | None = option(None, "A coarser format, in use where it cannot be seen")
+    keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
+
+    def run_options(self) -> RunOptions:
+        kept = str(Path(self.keep_files.strip()).expanduser().resolve()) if self.keep_files else None
+        return RunOptions(self.timeout, kept)
 
     def __post_init__(self) -> None:
+        if isinstance(given := cast(object, self.keep_files), os.PathLike):
+            object.__setattr__(self, "keep_files", os.fspath(given))
         validate_options(self)
         object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
         if self.convert is not None and not callable(self.convert):

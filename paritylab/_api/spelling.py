@@ -6,7 +6,6 @@ import dis
 import functools
 import linecache
 import os
-import re
 import sys
 import types
 from collections.abc import Mapping
@@ -14,13 +13,13 @@ from typing import Any
 
 from paritylab import engines
 from paritylab._api.differences import differing_fields, shown
+from paritylab._core.secrets import redacted, secrets_in
 from paritylab.examples.faults import unplanted
 from paritylab.examples.origins import origin_of
 from paritylab.recipe import Hooks, Recipe
 from paritylab.script import Script
 
 _PUBLIC = {"Hooks", "Recipe", "Resume"}
-_CREDENTIAL = re.compile(r"(token|secret|password|api[-_]?key)([=' ]|$)", re.IGNORECASE)
 
 
 def user_names() -> dict[str, Any]:
@@ -28,11 +27,6 @@ def user_names() -> dict[str, Any]:
     shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
     names = dict(shell.user_ns if shell else vars(sys.modules["__main__"]))
     return {name: value for name, value in names.items() if not name.startswith("_")}
-
-
-def seems_secret(command: str) -> bool:
-    """Reports are passed around, so a command with something like `--hf-token` in it stays out of them."""
-    return bool(_CREDENTIAL.search(command))
 
 
 def _lambda_source(function: types.FunctionType) -> str | None:
@@ -76,7 +70,7 @@ class Speller:
 
     def spell(self, value: Any, role: str) -> str:
         if type(value) in (str, int, float, bool, type(None)):
-            return repr(value)
+            return repr(redacted(value) if isinstance(value, str) else value)
         if isinstance(value, Recipe):
             return self._recipe(value)
         if isinstance(value, Script):
@@ -93,7 +87,7 @@ class Speller:
         return self._name(value) or self._function(value, role) or self._placeholder(value, role)
 
     def _script(self, script: Script, role: str) -> str:
-        return self._placeholder(script, role) if seems_secret(repr(script)) else f"paritylab.{script!r}"
+        return self._placeholder(script, role) if secrets_in(script.command, script.env) else f"paritylab.{script!r}"
 
     def _constructed(self, value: Any) -> str:
         kind = type(value)

@@ -13,7 +13,7 @@ from paritylab._core.options import options_of
 from paritylab._recording.recorder.options import RecordingOptions
 from paritylab.script import Script
 
-_FOR_TAPES = ("from_step", "dropout", "batches", "timeout")
+_FOR_TAPES = ("from_step", "dropout", "batches", "timeout", "keep_files")
 
 
 def add_tape_flags(parser: argparse.ArgumentParser) -> None:

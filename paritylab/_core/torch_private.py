@@ -80,6 +80,9 @@ RESET_PARAMETERS = "_reset_parameters"
 TOTAL_NORM, CLIP_WITH_NORM = "_get_total_norm", "_clip_grads_with_norm_"
 """The functions of `nn.utils.clip_grad` that `clip_grad_norm_` looks up at each call."""
 
+OPEN_FOR_SAVING = "_open_zipfile_writer"
+"""The function of `torch.serialization` that `torch.save` looks up at each call."""
+
 # DataLoader
 
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -117,6 +120,16 @@ def dispatch_keys_below(key: str, arguments: Any) -> Any:
     return keys & torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
 
 
+def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the C++ function that builds this operator from others, past any kernel that stands in for it."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running this, as it does a checkpoint's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def temporary_kernels(namespace: str) -> AbstractContextManager[torch.library.Library]:
     """A library whose kernels are taken out again on exit."""
     return torch.library._scoped_library(namespace, "IMPL")
@@ -140,6 +153,9 @@ def cublas_getter(switch: str) -> Callable[[], Any]:
 # The compiler
 
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor.config")
+
+without_compiler = torch._disable_dynamo
+"""As `torch.compiler.disable`, but it imports the compiler only once the function is called."""
 
 
 def inductor_config() -> Any:

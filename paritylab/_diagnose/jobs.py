@@ -10,7 +10,8 @@ import torch
 from paritylab._core.formats import EPSILON
 from paritylab._core.keys import Key, Kind
 from paritylab._diagnose.backward import BackwardDiagnosis
-from paritylab._diagnose.describe import describe, plain_finding
+from paritylab._diagnose.describe import describe
+from paritylab._diagnose.dropout import TRAIN_AGAIN
 from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.experiments import Inputs, Variation
 from paritylab._diagnose.finding import Finding
@@ -19,26 +20,12 @@ from paritylab._diagnose.modules import Departure, ModuleComparison
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._measure.reading import Reading
 from paritylab._measure.sums import distance
-from paritylab._measure.trace import ROOT, Trace
+from paritylab._measure.trace import Trace
 
 _TAKE_BATCHES = 'If the order of the data is not in question, pass batches="taped" (--batches taped).'
-_TRAIN_AGAIN = "Look for a model.eval() that no model.train() follows."
 _MOST = 0.9
 _JUMP, _LEAST_SPLIT = 4.0, 1e-3
 """Other statistics move an output this many times as far as its input was off, and by more than a kernel can."""
-
-
-def other_dropout(step: int, candidate: list[Header], reference: list[Header]) -> Finding | None:
-    """Dropout that is turned off hides its masks, but not the rates at which it was asked for."""
-    if any(rank.get("rates") is None for rank in candidate + reference):
-        return None
-    ours, theirs = (sorted({rate for rank in side for rate in rank["rates"]}) for side in (candidate, reference))
-    if ours == theirs:
-        return None
-    seen, expected = (" and ".join(f"{rate:g}" for rate in rates) or "0" for rates in (ours, theirs))
-    cause = f"The candidate asks for dropout at a rate of {seen}, and the reference of {expected}."
-    signature = Signature(Pattern.DIFFERENT_SETTING, cause, advice=f"Check the rates. {_TRAIN_AGAIN}")
-    return plain_finding(step, Key(Kind.OUTPUT, ROOT), signature, max(set(ours) ^ set(theirs)), 0)
 
 
 def for_scripts(found: Finding) -> Finding:
@@ -116,7 +103,7 @@ class JobDiagnosis(BackwardDiagnosis):
             return None
         evaluates, trains = ("candidate", "reference")[:: 1 if found.tensor in ours else -1]
         cause = f"The module is in eval mode in the {evaluates}, and in training mode in the {trains}."
-        return replace(found, signature=Pattern.DIFFERENT_SETTING.value, cause=cause, advice=_TRAIN_AGAIN)
+        return replace(found, signature=Pattern.DIFFERENT_SETTING.value, cause=cause, advice=TRAIN_AGAIN)
 
     def _newly_unequal(self) -> Departure | None:
         """Twins' noise hides where a half-precision forward pass begins to differ, but kernels that agreed do not."""

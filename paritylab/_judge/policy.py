@@ -132,6 +132,11 @@ SETTLED_GRADIENT = 0.02
 SCRIPT_NUDGES = (1, 4, 7)
 # Nor can they run the other side's loss, whose terms, such as logits, may be this multiple of the largest loss so far.
 CANCELLED = 32.0
+# With dropout on, an output has departed once it is this many times as far off as with dropout off.
+MASK_MARGIN = 10.0
+# Two sides hand dropout the same values if the sums of their squares agree to this many roots of the rounding unit.
+# That is far above rounding, even where a deep model magnifies it, and far below what another place gives.
+SAME_DROPPED = 2.0
 # No further twins are run for a slope of this many floors.
 SETTLED_SCALE = 12.0
 # A follower keeps its own optimizer's state, whose rounding adds up as if a step changed it this many times over.

@@ -156,7 +156,7 @@ class ParityMagics(Magics):
     def parity_sweep(self, given: argparse.Namespace) -> Any:
         """Compare every combination of some options, and return the sweep."""
         asked = flags.request(given, flags.Names(user_names()))
-        check_recipes({"reference": asked.reference, "candidate": asked.candidate}, given.steps)
+        check_recipes({"reference": asked.reference, "candidate": asked.candidate}, asked.settings.steps)
         grid = {}
         for axis in given.grid:
             name, _, values = axis.partition("=")

@@ -11,6 +11,7 @@ Header = dict[str, Any]
 def joined_headers(first: Header, later: Header) -> Header:
     """Of two turns of one step. Inputs stay the first's, since the later's may be outputs, as a GAN's fakes are."""
     joined = first | {name: later[name] for name in ("groups", "owned", "numbers") if name in later}
+    joined |= {name: later[name] for name in ("cut", "late", "left_loop") if name in later}
     if "loss" in later:
         losses = [header["loss"] for header in (first, later) if header["loss"] is not None]
         joined["loss"], joined["metrics"] = sum(losses) if losses else None, first["metrics"] | later["metrics"]

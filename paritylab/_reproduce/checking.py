@@ -1,9 +1,9 @@
 """Running a drafted script in a fresh process, and putting it in its place."""
 
 import contextlib
+import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ import psutil
 
 from paritylab._core.errors import ParityError
 from paritylab._core.files import write_whole
+from paritylab._core.scratch import scratch_folder
+from paritylab._core.secrets import redacted
 from paritylab._reproduce.namespace import DATA_FOLDER
 
 SCRIPT = "reproduce.py"
@@ -42,17 +44,23 @@ def write(folder: Path, source: str, files: dict[str, bytes]) -> None:
             earlier.unlink()
 
 
-def run(source: str, files: dict[str, bytes], timeout: float | None) -> Ran:
-    """In a folder of its own, as somebody else would."""
-    with tempfile.TemporaryDirectory(prefix="paritylab-") as folder:
-        write(Path(folder), source, files)
+def run(source: str, files: dict[str, bytes], timeout: float | None, variables: dict[str, str]) -> Ran:
+    """In a folder of its own, as somebody else would, with `variables` added to its environment."""
+    with scratch_folder() as folder:
+        write(folder, source, files)
         pipe = subprocess.PIPE
         with subprocess.Popen(
-            [sys.executable, SCRIPT], cwd=folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, errors="replace"
+            [sys.executable, SCRIPT],
+            cwd=folder,
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            errors="replace",
         ) as process:
             try:
                 output, errors = process.communicate(timeout=timeout)
-                return Ran(process.returncode, output, errors)
+                return Ran(process.returncode, *(redacted(text, variables.values()) for text in (output, errors)))
             except subprocess.TimeoutExpired:
                 return Ran(None, "", f"It did not end within {timeout:g} seconds.")
             finally:

@@ -1,8 +1,10 @@
 """A script that compares the two sides with paritylab, where plain PyTorch would not do."""
 
 import dataclasses
+import shlex
 from typing import Any
 
+from paritylab._core.secrets import secrets_in
 from paritylab._core.words import counted
 from paritylab._reproduce.layout import block, bracketed
 from paritylab._reproduce.plain import Draft
@@ -19,10 +21,23 @@ def _comparing(program: Program, settings: dict[str, Any]) -> str:
     return block('if __name__ == "__main__"', [*lines, "sys.exit(0 if found.ok else 1 if found.first else 3)"])
 
 
+def _script(program: Program, script: Script) -> str:
+    """A command with a secret is a list of words, since what replaces the secret may need quoting."""
+    words = [program.spell(word, "word") for word in script.command]
+    is_plain = words == list(map(repr, script.command))
+    given = [repr(shlex.join(script.command)) if is_plain else bracketed("[", words, "]")]
+    variables = [f"{name!r}: {program.spell(value, name)}" for name, value in script.env.items()]
+    given += [bracketed("env={", variables, "}")] * bool(variables)
+    given += program.arguments({"cwd": script.cwd} if script.cwd else {})
+    return bracketed(f"{program.imported('paritylab')}.Script(", given)
+
+
 def of_jobs(program: Program, sides: dict[str, Any], settings: dict[str, Any]) -> Draft:
     def spelled(side: str, given: Any) -> str:
-        return f"{program.imported('paritylab')}.{given!r}" if isinstance(given, Script) else program.spell(given, side)
+        return _script(program, given) if isinstance(given, Script) else program.spell(given, side)
 
+    for script in (given for given in sides.values() if isinstance(given, Script)):
+        program.hide(secrets_in(script.command, script.env))
     body = [f"{side} = {spelled(side, given)}" for side, given in sides.items()]
     return Draft(program, [*body, _comparing(program, settings)], counted(settings["steps"], "step"))
 

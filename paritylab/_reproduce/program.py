@@ -8,7 +8,9 @@ import enum
 import functools
 import inspect
 import io
+import itertools
 import math
+import os
 import pathlib
 import pkgutil
 import re
@@ -19,6 +21,7 @@ import torch
 from torch import Tensor
 
 from paritylab._core.errors import ParityError
+from paritylab._core.secrets import secrets_in, split_at_secrets
 from paritylab._reproduce import homes, syntax
 from paritylab._reproduce.layout import bracketed
 from paritylab._reproduce.namespace import Namespace
@@ -72,6 +75,25 @@ class Program(Namespace):
         self._kept: list[Any] = []
         """Whatever is known by its id must stay alive."""
         self.copied: list[str] = []
+        self._secrets = secrets_in((), os.environ)
+        self.variables: dict[str, str] = {}
+        """The secrets that the script reads from its environment in place of holding them, by variable."""
+
+    def hide(self, secrets: dict[str, str]) -> None:
+        """Further secrets, each with the name under which it was given."""
+        self._secrets = self._secrets | secrets
+
+    def _text(self, text: str) -> str:
+        secrets = secrets_in([text]) | self._secrets
+        parts = split_at_secrets(text, secrets)
+        spelled = [self._read(part, secrets[part]) if at % 2 else repr(part) for at, part in enumerate(parts) if part]
+        return " + ".join(spelled) or repr(text)
+
+    def _read(self, secret: str, name: str) -> str:
+        wanted = re.sub(r"\W", "_", name).upper()
+        options = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+        variable = next(option for option in options if self.variables.setdefault(option, secret) == secret)
+        return f"{self.imported('os')}.environ.get({variable!r}, 'unset')"
 
     def _home(self, namespace: homes.Namespace) -> homes.Home | None:
         home = homes.home_of(namespace)
@@ -137,6 +159,8 @@ class Program(Namespace):
 
     def _made(self, value: Any, hint: str) -> str:
         kind = type(value)
+        if kind is str:
+            return self._text(value)
         if kind in _ATOMS:
             return f"float('{value}')" if kind is float and not math.isfinite(value) else repr(value)
         if kind is torch.device or isinstance(value, pathlib.PurePath):

@@ -54,6 +54,9 @@ class Sheet:
             columns = {name: column[where] for name, column in columns.items()}
         self._writes.append(([self._rows.setdefault(key, len(self._rows)) for key in keys], only_if_empty, columns))
 
+    def has_rows(self, *kinds: Kind) -> bool:
+        return any(key.kind in kinds for key in self._rows)
+
     def record(self, step: int, losses: dict[str, float], identical: bool, findings: list[Finding]) -> "StepRecord":
         values = np.full((len(self._rows), len(COLUMNS)), math.nan, dtype=np.float32)
         values[:, _POSITION["departed"]] = 0

@@ -74,6 +74,7 @@ class Referee:
         fixed_levels = self.drift and reference.state.in_full is None
         self._untrained = sampled(reference.state, Kind.PARAMETER) if fixed_levels else None
         self._skipped: list[int] = []
+        self._without_gradients: list[int] = []
         self._steps = 0
         self._later: tuple[dict[str, bool], dict[str, bool]] = {}, {}
         """Of the candidate and the reference, the parameters that were not in both starts, and whether they train."""
@@ -132,6 +133,12 @@ class Referee:
             self.case.sheet.remarks.undrifted.append(
                 "on a GPU, fp32 and half precision draw other dropout masks from one seed, so the drift says nothing"
             )
+        facts = scene.candidate.facts
+        overflowed = facts.skipped or (
+            scene.candidate.keys(*GRADIENTS) and (facts.may_overflow or scene.expected.may_overflow)
+        )
+        if not (overflowed or self.case.over or self.case.sheet.has_rows(*GRADIENTS)):
+            self._without_gradients.append(step)
         self._settings = scene.candidate.facts.settings, scene.expected.settings
         trained = [key.name for key in (scene.reference or scene.candidate).keys(Kind.GRADIENT)]
         settings = differing_settings(scene.candidate.facts.settings, scene.expected.settings, trained)
@@ -208,6 +215,11 @@ class Referee:
         remarks = self.case.sheet.remarks
         for side in (self.reference, self.candidate):
             remarks.unchecked += side.unread()
+        if self._without_gradients:
+            remarks.doubts.append(
+                f"no gradient could be compared at step {listed(list(map(str, self._without_gradients)))}. Look for a "
+                "step without a backward pass, or for gradients that are kept elsewhere than in `.grad`"
+            )
         if len(self._skipped) == self._steps:
             remarks.doubts.append("the candidate skipped every step for fp16 overflow. Run more steps")
         elif self._skipped:

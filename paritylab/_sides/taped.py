@@ -171,6 +171,11 @@ class TapedSide:
     def about(self) -> dict[str, str]:
         return self.opening[0]["about"]
 
+    @property
+    def has_one_seed(self) -> bool:
+        """Whether all its ranks were given the same seed, as they always were for a tape of version 1."""
+        return bool(self.opening[0].get("one_seed", True))
+
     def turns(self, step: int) -> range:
         return (self.leader or self.tape).turns_of(step - self.first_step)
 

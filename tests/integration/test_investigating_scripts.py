@@ -4,7 +4,6 @@ import linecache
 
 import pytest
 import torch
-from cases.forked import forked_jobs
 from helpers import ROOT
 
 import paritylab
@@ -12,12 +11,6 @@ from paritylab import ParityError, Script, compare
 
 FILE = ROOT / "tests" / "scripts" / "with_mistakes.py"
 REFERENCE, RANKS = Script(["python", FILE]), "torchrun --nproc-per-node=2"
-
-
-@pytest.fixture
-def forked():
-    with forked_jobs():
-        yield
 
 
 def diverged(launcher, words, reference=REFERENCE):

@@ -1,6 +1,7 @@
 """Jobs that crash, hang, never step or run out of room, and a user who interrupts."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -36,8 +37,15 @@ def job(words):
     return Script(["python", HABITS, *words.split()])
 
 
+def hanging():
+    """The processes that a job has named in its log."""
+    logs = "".join(path.read_text() for path in Path("kept").glob("*/output.log"))
+    return [int(pid) for pair in re.findall(r"in (\d+) (\d+)\n", logs) for pid in pair]
+
+
 def survivors():
-    processes = (psutil.Process(pid) for pid in map(int, Path("pids").read_text().split()) if psutil.pid_exists(pid))
+    assert hanging()
+    processes = (psutil.Process(pid) for pid in hanging() if psutil.pid_exists(pid))
     return [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
 
 
@@ -55,7 +63,7 @@ def test_a_hang_ends_the_job_with_all_that_it_started():
     with pytest.raises(
         RunError, match=r"(?s)candidate failed at step \d\. It has finished no step.*waiting for a lock"
     ):
-        compare(job("plain"), job("plain hang"), 6, timeout=6)
+        compare(job("plain"), job("plain hang"), 6, timeout=6, keep_files="kept")
     assert not survivors()
 
 
@@ -81,11 +89,11 @@ def test_tapes_that_cannot_fit_are_refused_at_the_start(scratch):
 def test_an_interrupt_ends_every_process_and_removes_the_tapes(sent, scratch):
     command = shlex.join([sys.executable, str(HABITS), "plain", "hang"])
     check = subprocess.Popen(
-        [sys.executable, "-m", "paritylab", "check", command, command],
+        [sys.executable, "-m", "paritylab", "check", command, command, "--keep-files=kept"],
         env=os.environ | {"TMPDIR": str(scratch)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not (Path("pids").exists() and Path("pids").read_text()):
+    while not hanging():
         assert check.poll() is None
         time.sleep(0.05)
     assert list(scratch.glob("paritylab-*/*-tape"))

@@ -33,10 +33,10 @@ def test_check_under_torchrun_exits_1_and_writes_the_report(tmp_path, capsys):
 
 def test_a_job_that_is_taped_has_the_bits_of_an_unwatched_one(tmp_path):
     watched = f"{shlex.join([sys.executable, str(TRAIN), '--steps=5'])} > watched.txt"
-    assert main(["record", "--tape", "golden", "--", "sh", "-c", watched]) == 0
+    assert main(["record", "--tape", "golden", "--keep-files=kept", "--", "sh", "-c", watched]) == 0
     assert paritylab.load("golden").steps == 5
     assert re.match(r"bits \w+", bits := run(sys.executable, TRAIN, "--steps=5").stdout)
-    assert (tmp_path / "watched.txt").read_text() == bits
+    assert (tmp_path / "kept/01-job/files/watched.txt").read_text() == bits
 
 
 def test_a_tape_of_two_nodes_is_checked_from_another_folder(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Verdicts on unchanged scripts. The jobs are real processes, started by a fork to save importing torch."""
 
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -154,7 +155,8 @@ def test_whatever_trains_is_compared(loop, found):
 @pytest.mark.parametrize(("words", "entry"), [("", "exp_avg"), ("sgd", "momentum_buffer")])
 def test_a_resumed_job_is_aligned_and_what_it_loaded_is_judged(words, entry):
     straight = job(f"plain {words}")
-    paritylab.tape(job(f"plain {words} save"), "first", steps=5)
+    paritylab.tape(job(f"plain {words} save"), "first", steps=5, keep_files="kept")
+    shutil.copy("kept/01-job/files/step4.pt", ".")
     healthy = compare(straight, job(f"plain {words} resume"), 5)
     assert (healthy.verdict, list(healthy.losses.step)) == ("identical", [4, 5, 6, 7, 8]), healthy
     assert where(compare(straight, job(f"plain {words} resume forgetful"), 5)) == (4, "optimizer", f"0.weight.{entry}")
@@ -165,13 +167,43 @@ def test_a_follower_leaves_the_checkpoints_as_they_were(tmp_path):
     (checkpoint := tmp_path / "step4.pt").write_text("the user's own")
     result = compare("golden", job("plain save"), 6)
     assert result.verdict == "rounding" and checkpoint.read_text() == "the user's own"
-    assert f"was undone: {checkpoint}" in " ".join(result.notes)
 
 
 def test_a_job_that_ends_early_is_not_clean():
     assert "the candidate ends after 3 steps" in compare(job("plain"), job("plain steps=3"), 6).reason
     assert "the reference ends after 3 steps" in compare(job("plain steps=3"), job("plain"), 6).reason
     assert compare(job("plain steps=3"), job("plain steps=3"), 6).verdict == "identical"
+
+
+def test_a_tape_with_fewer_steps_than_were_asked_for_is_not_clean():
+    golden = paritylab.tape(job("plain"), "golden", steps=2)
+    for sides in ((golden, job("plain scale=2")), (job("plain scale=2"), golden)):
+        assert "tape ends after 2 steps, and more were asked for" in compare(*sides, 20).reason
+    assert paritylab.assert_parity(golden, job("plain scale=2")).steps == 2
+
+
+def test_a_job_that_trains_nothing_is_not_clean():
+    for words in ("idle-optimizer", "lr=0"):
+        assert "trains nothing" in compare(job(f"plain {words}"), job(f"plain {words} halves"), 3).reason
+    assert compare(job("plain lr=0"), job("plain lr=0 halves"), 1).verdict == "rounding"  # as a warm-up begins
+
+
+def test_a_step_without_gradients_is_not_clean():
+    assert "no gradient could be compared at step 2" in compare(job("plain cleared"), job("plain cleared"), 4).reason
+
+
+def test_a_secret_that_a_job_prints_is_in_nothing_that_is_passed_on(tmp_path):
+    words = ["python", SCRIPTS / "habits.py", "plain", "crash", "--hub-token", "s3cr3t-1"]
+    paritylab.tape(script := Script(words, {"DB": "x://a:s3cr3t-2@b"}), "golden", 2)
+    with pytest.raises(paritylab.RunError, match="unreadable") as caught:
+        compare(job("plain"), script, 5)
+    (result := caught.value.result).save("saved")
+    texts = [str(caught.value), result.to_html(), result.to_markdown(), result.to_json()]
+    texts += [
+        zipfile.ZipFile("saved").read("result.json").decode(),
+        (tmp_path / "golden/rank00000.paritytape").read_text(),
+    ]
+    assert "[secret]" in texts[0] and "s3cr3t" not in "".join(texts)
 
 
 def test_a_fixed_tolerance_judges_the_drift():
@@ -221,7 +253,13 @@ def test_the_tape_of_version_1_is_still_followed():
     assert where(compare(tape, job("plain scale=1.001 from=1"), 2)) == (1, "gradient", "4.weight")
 
 
-def test_a_changed_bit_in_a_tape_is_refused(tmp_path):
+def test_the_tape_of_version_2_is_still_followed():
+    tape = ROOT / "tests/fixtures/tape-v2"
+    assert compare(tape, job("shuffled dropout halves order=1"), batches="taped").verdict == "rounding"
+    assert where(compare(tape, job("shuffled dropout rate=0.3")))[:2] == (0, "forward")
+
+
+def test_a_changed_bit_in_a_tape_of_version_1_is_refused(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/tape-v1", "golden")
     from safetensors.torch import load_file, save_file
 

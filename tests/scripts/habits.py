@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -52,11 +51,11 @@ def number(name, default):
 
 def misbehave(step):
     if step == 3 and "crash" in words:
+        print("started as", *words[-1:], os.environ.get("DB", "").rpartition(":")[2])
         raise ValueError("the shard is unreadable")
     if step == 3 and "hang" in words:
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-        print("waiting for a lock", flush=True)
-        Path("pids").write_text(f"{os.getpid()} {child.pid}")
+        print(f"waiting for a lock, in {os.getpid()} {child.pid}", flush=True)
         time.sleep(600)
     if step == 3 and "full" in words:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -68,6 +67,8 @@ def plain():
     if ranks > 1:
         model = nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.SGD(net.parameters(), 0.05, 0.9) if "sgd" in words else torch.optim.AdamW(net.parameters())
+    if "idle-optimizer" in words or "lr=0" in words:
+        optimizer = torch.optim.SGD((net if "lr=0" in words else nn.Linear(2, 2)).parameters(), number("lr", 0.1))
     first, parts = 0, {"model": net, "optimizer": optimizer}
     if "resume" in words:
         first, saved = 4, torch.load("step4.pt")
@@ -80,6 +81,8 @@ def plain():
         backward(model, *batch(step))
         if step >= number("from", 3):
             net[4].weight.grad *= number("scale", 1)
+        if step == 2 and "cleared" in words:
+            optimizer.zero_grad()
         if "own-norm" in words:
             norm = nn.utils.get_total_norm([parameter.grad for parameter in net.parameters()])
             nn.utils.clip_grads_with_norm_(net.parameters(), number("clip", 0.1), norm)

@@ -1,6 +1,7 @@
 """Commands and their options, before anything runs."""
 
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,22 @@ def test_a_file_that_is_no_tape_of_ours_is_refused(text, told, tmp_path):
     (tmp_path / "rank00000.paritytape").write_text(text)
     with pytest.raises(FormatError, match=told):
         paritylab.load(tmp_path)
+
+
+def test_any_damage_to_a_tape_is_a_format_error(tmp_path):
+    golden = Path(shutil.copytree(ROOT / "tests/fixtures/tape-v2", tmp_path / "golden"))
+    assert paritylab.load(golden).steps == 2
+    for path in sorted(golden.rglob("*.*")):
+        whole = path.read_bytes()
+        places = {*range(60), *range(0, len(whole), len(whole) // 40), *range(len(whole) - 40, len(whole))}
+        flipped = (whole[:at] + bytes([whole[at] ^ (3 if at % 2 else 1)]) + whole[at + 1 :] for at in places)
+        cut = (whole[: at + 1] for at in range(len(whole) - 1) if whole[at] == 10 and path.suffix == ".paritytape")
+        for damaged in (*flipped, *cut, whole.replace(b'"version":2', b'"version":1'), whole + b" ", b"", None):
+            if damaged != whole:
+                path.unlink() if damaged is None else path.write_bytes(damaged)
+                with pytest.raises(FormatError):
+                    compare(golden, Script("python train.py"))
+        path.write_bytes(whole)
 
 
 def test_flags_of_tapes_and_of_recordings_do_not_mix(capsys):

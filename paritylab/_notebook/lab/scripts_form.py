@@ -7,9 +7,9 @@ import ipywidgets as widgets
 
 from paritylab._api.script_flags import side_named
 from paritylab._api.settings import FOR_SCRIPTS, Settings
-from paritylab._api.spelling import seems_secret
 from paritylab._core.errors import RecipeError
 from paritylab._core.options import options_of
+from paritylab._core.secrets import redacted
 from paritylab._notebook.lab.controls import Folded, entry, on_change, row
 from paritylab._notebook.lab.fields import Fields
 from paritylab._notebook.lab.plan import Plan, starter
@@ -55,5 +55,5 @@ class ScriptsForm:
         named: dict[str, Any] = {text: self._shelf.get(text) for text in typed}
         reference, candidate = (side_named(text, named) for text in typed)
         settings = Settings(steps=self.steps.value, **self.settings.values)
-        heading = "" if any(map(seems_secret, typed)) else f"“{typed[1]}” against “{typed[0]}”"
+        heading = f"“{redacted(typed[1])}” against “{redacted(typed[0])}”"
         return Plan(starter(reference, candidate, settings), named, heading)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from paritylab._core.environment import hardware, versions
 from paritylab._core.formats import coarsest
 from paritylab._core.precision import format_of
+from paritylab._core.secrets import redacted
 from paritylab._recording.recorder.first_step import FirstStep
 from paritylab._recording.recorder.networks import Network
 from paritylab._state import StateReader
@@ -56,6 +57,6 @@ def describe_job(networks: Sequence[Network], reader: StateReader, first: FirstS
         "deterministic": str(torch.are_deterministic_algorithms_enabled()),
         "cudnn.benchmark": str(torch.backends.cudnn.benchmark),
         # Not its arguments: they may hold access tokens.
-        "script": os.path.basename(sys.argv[0]) if sys.argv else "",  # noqa: PTH119
+        "script": redacted(os.path.basename(sys.argv[0])) if sys.argv else "",  # noqa: PTH119
         **versions([name for name in _LIBRARIES if name in sys.modules]),
     }

@@ -1,12 +1,14 @@
 """Whether a forward pass drew random numbers, and on which kind of device. No generator is moved or waited for."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from paritylab._measure.checksums import host_digest
 
 
-def _state(device: torch.device) -> Tensor:
+def state_of(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
 
 
@@ -14,6 +16,11 @@ class Generators:
     def __init__(self) -> None:
         self._devices = {torch.device("cpu")}
         self._marks: dict[torch.device, Tensor] = {}
+        self.without_marks: Callable[[Tensor], Tensor] = lambda state: state
+        """Takes out of the CPU generator's state what dropout, while it is turned off, has noted there."""
+
+    def _state(self, device: torch.device) -> Tensor:
+        return self.without_marks(state_of(device)) if device.type == "cpu" else state_of(device)
 
     def add_devices_of(self, model: nn.Module) -> None:
         devices = {parameter.device for parameter in model.parameters()}
@@ -23,10 +30,10 @@ class Generators:
 
     def mark(self) -> int:
         """Returns a digest of the state of the generator that a model's dropout draws from."""
-        self._marks = {device: _state(device) for device in self._devices}
+        self._marks = {device: self._state(device) for device in self._devices}
         return host_digest(self._marks[max(self._marks, key=lambda device: device.type != "cpu")])
 
     def drawn_from(self) -> set[str]:
         """Since the mark, which this removes."""
         marks, self._marks = self._marks, {}
-        return {device.type for device, before in marks.items() if not torch.equal(before, _state(device))}
+        return {device.type for device, before in marks.items() if not torch.equal(before, self._state(device))}

@@ -19,6 +19,8 @@ from paritylab._recording.recorder.options import RecordingOptions
 from paritylab._recording.recorder.recorder import Recorder, refuse_to_overwrite
 from paritylab._recording.replacing import announced
 
+BOOT = Path(__file__).parent / "boot"
+
 
 def start_from_environment() -> None:
     settings = json.loads(os.environ["PARITYLAB_RECORD"])
@@ -37,7 +39,7 @@ def start_from_environment() -> None:
 
 def with_boot(environment: Mapping[str, str]) -> str:
     """A PYTHONPATH with which every Python of a job starts in `boot/sitecustomize.py`."""
-    return os.pathsep.join(filter(None, [str(Path(__file__).parent / "boot"), environment.get("PYTHONPATH")]))
+    return os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
 
 
 def _stamps(folder: Path) -> dict[Path, int]:

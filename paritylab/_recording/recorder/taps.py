@@ -76,6 +76,11 @@ class Taps(contextlib.ExitStack):
     def in_forward(self) -> bool:
         return self._depth["forward"] > 0
 
+    @property
+    def in_call(self) -> bool:
+        """Whether a forward pass, a backward pass or an optimizer's step is under way."""
+        return any(self._depth.values())
+
     def tell(self, method: Callable[..., None], *arguments: Any) -> None:
         if not _capturing():
             self._guard(method, *arguments)

@@ -192,13 +192,14 @@ class Watcher:
                 slot.value = piece_of(slot.holder)  # a script may assign to `.data`
         return self._slots
 
+    def _updated_by_hand(self) -> bool:
+        """Whether the weights have changed since the last backward pass, although no optimizer has stepped."""
+        probes = filter(None, (self._probed, self._probed_at_call))
+        return not self._turn.stepped and bool(self._probed) and all(map(_has_changed, probes))
+
     def _close_turn_if_over(self) -> None:
         turn = self._turn
-        if (
-            not turn.stepped
-            and self._probed
-            and all(map(_has_changed, filter(None, (self._probed, self._probed_at_call))))
-        ):
+        if self._updated_by_hand():
             turn.by_hand, self._expects_optimizer = True, False
             self.steps += 1
         if turn.stepped or turn.by_hand:

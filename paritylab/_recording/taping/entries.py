@@ -15,7 +15,7 @@ from paritylab._measure.checksums import host_digest
 from paritylab._recording.packing import DTYPES, dtype_name
 from paritylab._state import Piece, Region
 
-FORMAT, VERSION, SUFFIX = "paritylab-tape", 1, ".paritytape"
+FORMAT, VERSION, SUFFIX = "paritylab-tape", 2, ".paritytape"
 WHOLE, SKETCH, SAME = "whole", "sketch", "same"
 """How an entry holds its values. Only a follower's can be the same, as those of the tape that it follows."""
 

@@ -14,7 +14,6 @@ from paritylab._recording.taping.entries import SAME, SKETCH, Entry, one_of_each
 from paritylab._recording.taping.plan import Plan
 from paritylab._recording.taping.tape import Entries, Tape, TapedTurn
 from paritylab._recording.taping.taper import Taper
-from paritylab._recording.taping.undoing import Journal
 from paritylab._state import Piece
 from paritylab._state.keyed import Pieces, read_gradients
 from paritylab._state.names import is_a, wrapper_prefix
@@ -29,7 +28,6 @@ class Follower(Taper):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._tape: Tape | None = None
-        self._journal: Journal | None = None
 
     @property
     def leader(self) -> Tape:
@@ -43,7 +41,7 @@ class Follower(Taper):
     def _about_to_call(self, module: nn.Module, with_gradients: bool) -> None:
         if with_gradients and is_a(module, "DeepSpeedEngine"):
             self._plan.report(cannot_follow=True)
-            self._halt()
+            self._ending.halt()
         super()._about_to_call(module, with_gradients)
 
     def _network_met(self, network: Network, others: list[Network] | None = None) -> None:
@@ -57,11 +55,6 @@ class Follower(Taper):
                 network = Network(network.root, prefix + theirs, ours)
                 break
         super()._network_met(network, others)
-
-    def _read_start(self) -> None:
-        if self._live and self._journal is None:
-            self._journal = Journal(self._plan)
-        super()._read_start()
 
     def _check_room(self) -> None:
         """The leader has made sure of it."""

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 VARIABLE = "PARITYLAB_TAPE"
-SEED = 0x70A217
-"""For a script that sets none. It is unusual, so that such a script can be told."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +64,9 @@ class Plan:
     copies: float = 2.0
     """Of the trained parameters, for which the disk must have room at each step."""
     status: str = ""
-    """The folder of the pipe on which ranks report, and of what a follower's writing displaces."""
-    caller: int = 0
+    """The folder of the pipe on which ranks report."""
+    one_seed: bool = False
+    """If the script sets no seed, its ranks all get the same, and not one each."""
 
     def encoded(self) -> str:
         return json.dumps(dataclasses.asdict(self))

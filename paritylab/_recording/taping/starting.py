@@ -1,15 +1,11 @@
 """Setting up a job's process, as soon as it has imported torch."""
 
 import atexit
-import random
 from typing import Any
 
-import numpy as np
-import torch
-
-from paritylab._recording.taping import batches, dropout
+from paritylab._recording.taping import batches
 from paritylab._recording.taping.follower import Follower
-from paritylab._recording.taping.plan import SEED, Plan
+from paritylab._recording.taping.plan import Plan
 from paritylab._recording.taping.probing import ProbedFollower, ProbedTaper
 from paritylab._recording.taping.rerounding import Rerounded
 from paritylab._recording.taping.taper import Taper
@@ -18,10 +14,6 @@ from paritylab._recording.taping.twin import Twin
 
 def start_from_environment() -> Taper:
     plan = Plan.from_environment()
-    for seed in (random.seed, np.random.seed, torch.manual_seed):  # a script that seeds itself overrides these
-        seed(SEED)
-    if plan.without_dropout:
-        dropout.turn_off()
     leading, following = (
         (ProbedTaper, ProbedFollower)
         if plan.probe

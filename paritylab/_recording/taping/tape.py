@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from paritylab._measure.trace import Trace
 from paritylab._recording import frames
 from paritylab._recording.headers import Header
 from paritylab._recording.recording import Folders, NotThereYet, folder_paths
-from paritylab._recording.taping import entries, traces
+from paritylab._recording.taping import entries, sealing, traces
 from paritylab._recording.taping.entries import Entry
 
 Entries = dict[Key, list[Entry]]
@@ -33,7 +34,7 @@ class _Index:
     """One rank's file, which may still be growing."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._read = path, 0
+        self.path, self.bytes_read = path, 0
         self.header: Header = {}
         self.end: Header = {}
         self.lines: list[bytes] = []
@@ -43,10 +44,10 @@ class _Index:
 
     def refresh(self) -> None:
         with self.path.open("rb") as file:
-            file.seek(self._read)
+            file.seek(self.bytes_read)
             # Stop at a half-written line: its rest may arrive at any moment, and would pass for a line.
             for text in itertools.takewhile(lambda text: text.endswith(b"\n"), file):
-                self._read += len(text)
+                self.bytes_read += len(text)
                 try:
                     self._take(text, json.loads(text))
                 except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -66,7 +67,7 @@ class _Index:
             self.header = line | {"rank": int(line["rank"]), "world_size": int(line["world_size"])}
         elif "end" in line:
             self.end = line
-        else:
+        elif self.header["version"] < 2 or not ("files" in line or "checksum" in line):
             self.lines.append(text)
             self.steps.append(int(line["step"]))
             self.networks |= line["networks"]
@@ -93,10 +94,12 @@ class Tape:
     """Returned by `paritylab.tape`, and by `paritylab.load` for a tape's folder."""
 
     def __init__(self, folders: Folders, checked: bool = True) -> None:
-        """What is not `checked` was written a moment ago, and its digests are trusted."""
+        """What is not `checked` was written a moment ago, and may still be growing. Its checksums are not verified."""
         self.folders = [path.resolve() for path in folder_paths(folders)]
         self.name, self._checked = os.pathsep.join(map(str, folder_paths(folders))), checked
         indexes = [_Index(path) for folder in self.folders for path in self._files_in(folder)]
+        if checked:
+            sealing.verify(index.path for index in indexes if index.header.get("version") != 1)
         found = {index.header["rank"]: index for index in indexes if index.header}
         sizes = {index.header["world_size"] for index in found.values()}
         if len(sizes) > 1 or len(found) < sum(bool(index.header) for index in indexes):
@@ -127,6 +130,11 @@ class Tape:
         """None while it is being written, or if the job was killed."""
         ends = {index.end.get("end") for index in self._indexes}
         return next(end for end in (FAILED, None, STOPPED, FINISHED) if end in ends)
+
+    @property
+    def stopped_before(self) -> list[str]:
+        """What ranks were about to do when they were stopped, such as "use the network"."""
+        return [action for index in self._indexes if (action := index.end.get("before"))]
 
     @property
     def remarks(self) -> list[str]:
@@ -194,10 +202,25 @@ class Tape:
         return f"<Tape {self.name}: {counted(self.steps, 'step')} on {counted(self.ranks, 'rank')}>"
 
 
-def mark_failed(folder: Path) -> None:
+def mark_failed(indexes: Iterable[Path]) -> None:
     """A job that exits with an error status has closed its tape like any other."""
-    for path in folder.glob(f"*{entries.SUFFIX}"):
-        if path.read_bytes().endswith(b"\n"):
-            line: dict[str, Any] = {"end": FAILED, "remarks": _Index(path).end.get("remarks", [])}
-            with path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+    for path in indexes:
+        if (index := _Index(path)).header:
+            line: dict[str, Any] = {"end": FAILED, "remarks": index.end.get("remarks", [])}
+            with path.open("r+b") as file:
+                file.truncate(file.seek(index.bytes_read))  # it may have been killed in the middle of a line
+                file.write(json.dumps(line).encode() + b"\n")
+
+
+def seal_index(path: Path) -> None:
+    """Once the job has ended: put one rank's part of the tape under checksums."""
+    if not (index := _Index(path)).end:
+        mark_failed([path])
+    if not index.header:
+        return
+    folder, rank = path.parent, index.header["rank"]
+    files = list(folder.glob(f"batches/*-{rank:05d}.safetensors"))
+    for number, line in enumerate(map(json.loads, index.lines)):
+        own = [Entry.decoded(given, folder, rank, number, False) for given in line["start"] + line["tensors"]]
+        files += [entries.shared_file(folder, rank, number), *(entry.path for entry in own)]
+    sealing.seal(path, files)

@@ -65,3 +65,4 @@ class Twin(Rerounded):
 
     def _updated(self) -> None:
         self._in_update.close()
+        super()._updated()

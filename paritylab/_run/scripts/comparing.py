@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from paritylab._core.errors import ParityError
-from paritylab._core.words import counted, listed
+from paritylab._core.words import counted
 from paritylab._diagnose.inputs import wrong_recorded_input
 from paritylab._diagnose.jobs import for_scripts
 from paritylab._recording.taping.tape import FINISHED, STOPPED, Tape
@@ -16,8 +16,9 @@ from paritylab._run.job import SIDES, Announced, Ready, Stepped
 from paritylab._run.referee import Examiner, Referee
 from paritylab._run.replay import described
 from paritylab._run.resuming import SAME_STATE, judge_resumed, loaded_and_saved
+from paritylab._run.scripts.caveats import Caveats
 from paritylab._run.scripts.followed import FollowedExaminer
-from paritylab._run.scripts.jobs import Jobs
+from paritylab._run.scripts.jobs import Jobs, RunOptions
 from paritylab._run.scripts.pairing import Asked, Given, Pair, Pairing, parameter_gap
 from paritylab._run.scripts.twins import MOST_TWINS, TwinJobs
 from paritylab._run.starts import check_shapes, without_lone_networks
@@ -35,10 +36,9 @@ class Judging:
 
 
 class ScriptComparison(Jobs):
-    def __init__(self, given: dict[str, Given], asked: Asked, judging: Judging, timeout: float) -> None:
-        super().__init__(timeout)
+    def __init__(self, given: dict[str, Given], asked: Asked, judging: Judging, options: RunOptions) -> None:
+        super().__init__(options)
         self._given, self._asked, self._judging = given, asked, judging
-        self._dropped = False
 
     def _announcement(self) -> str:
         jobs = [side for side in SIDES if not isinstance(self._given[side], Tape)]
@@ -48,8 +48,12 @@ class ScriptComparison(Jobs):
         again = " Both start over if dropout must be turned off, or one resumes." * (len(jobs) > 1)
         return (
             f"{leads}The {jobs[0]} runs {1 + self._judging.drift} to 4 times, or up to {MOST_TWINS + 4} to confirm a "
-            f"suspect, on the other side's weights; what it then saves is undone.{again}"
+            f"suspect, on the other side's weights.{again} {self._fate_of_files()}"
         )
+
+    def _fate_of_files(self) -> str:
+        kept = self._options.keep_files
+        return "No run changes your files: what it writes " + (f"goes to {kept}." if kept else "is thrown away.")
 
     def work(self) -> None:
         if told := self._announcement():
@@ -66,7 +70,7 @@ class ScriptComparison(Jobs):
                 side.look_at(first + done)
             record = referee.step(first + done, last=False)
             record.findings = list(map(for_scripts, record.findings))
-            self._dropped |= any(header["dropped"] for side in pair[:2] for header in side.headers)
+            self._caveats.add_to(record)
             log.add(record)
             self.emit(Stepped(record, last=False))
             done += 1
@@ -105,6 +109,7 @@ class ScriptComparison(Jobs):
             side.first_step = max(each.tape.header["skip"] for each in pair[:2])
             side.by_rank, side.with_optimizer = by_rank, not anchored and judging.tolerance == "auto"
         case = Case(TapeMeter())
+        self._caveats = Caveats(candidate, reference, self.runs, self._pairing.dropout_finding)
         examiner: Examiner = DriftExaminer(
             case,
             None,
@@ -130,13 +135,15 @@ class ScriptComparison(Jobs):
     def _begin(self, pair: Pair, referee: Referee, candidate: TapedSide, reference: TapedSide) -> None:
         starts = {side: side.start() for side in (candidate, reference)}
         check_shapes(starts[candidate], starts[reference], may_convert=False)
-        if self._asked.same_start and pair.other.leader:
+        if self._pairing.same_start and pair.other.leader:
             starts[pair.other] = pair.other.with_same_weights(starts[pair.other])
         further = [prefix for side in starts for prefix in side.tape.networks if prefix]
         first, remarks = candidate.first_step, referee.case.sheet.remarks
         gap = parameter_gap(candidate, reference) if first else 0.0
         both = without_lone_networks(starts[candidate], starts[reference], further)
         referee.begin(first, *both, judged=gap <= SAME_STATE and not pair.resumed)
+        if self._pairing.same_start and not self._asked.same_start:
+            remarks.unchecked.append("The starting weights, which the tape's unseeded ranks drew from several seeds.")
         if pair.resumed:
             remarks.notes.append(
                 f"The {pair.resumed} resumes at step {first - self._asked.from_step} of the other run."
@@ -176,20 +183,11 @@ class ScriptComparison(Jobs):
     def _closing(self, pair: Pair, referee: Referee, done: int, wanted: int) -> StepRecord:
         record = Sheet().record(pair.leader.first_step + done, {}, True, [])
         referee.close(record)
+        record.remarks += self._caveats.closing(self._asked.dropout, wanted)
         remarks, sides = record.remarks, pair[:2]
         remarks.unchecked += pair.other.unread() * (referee.reference not in sides) + [_OUTSIDE]
-        if self._dropped:
-            why = {"off": "as asked"}.get(self._asked.dropout, "since the sides may not draw the same masks")
-            remarks.notes.append(f"Dropout was turned off on both sides, {why}.")
-            remarks.unchecked.append("Dropout, which was turned off.")
-        if unseeded := [side for side in sides if not side.opening[0]["seeds_itself"]]:
-            remarks.notes.append(f"The {' and the '.join(s.label for s in unseeded)} set no seed, and got a fixed one.")
-            if any(side.tape.ranks > 1 for side in unseeded):
-                remarks.unchecked.append("Whether unseeded ranks would start alike: they all got the same seed.")
         if self._judging.drift and self._judging.tolerance != "auto":
             remarks.unchecked.append("The tolerance was not applied to the optimizer's state, which tapes only sketch.")
-        if undone := list(dict.fromkeys(path for run in self.runs for path in run.undone)):
-            remarks.notes.append(f"What the {pair.other.label} wrote while it followed was undone: {listed(undone)}.")
         if done < wanted:
             self._note_early_end(pair, record, done)
         runs = ", ".join(f"{side} {count}" for side, count in self.counts.items())
@@ -200,11 +198,15 @@ class ScriptComparison(Jobs):
         remarks, ends = record.remarks, {side: side.tape.end for side in pair[:2]}
         short = [side for side in ends if side.tape.steps <= done and not (side.leader and ends[side] == STOPPED)]
         if all(ends[side] == FINISHED and side in short for side in ends):
-            remarks.notes.append(f"Both jobs end by themselves after {counted(done, 'step')}.")
+            if not self._caveats.cut_short_before():
+                remarks.notes.append(f"Both jobs end by themselves after {counted(done, 'step')}.")
             return
         for side in short:
             if ends[side] == STOPPED:
-                remarks.unchecked.append(f"Any steps after the first {done}, where the {side.label}'s tape ends.")
+                remarks.doubts.append(
+                    f"the {side.label}'s tape ends after {counted(done, 'step')}, and more were asked for. Make it "
+                    f"again with more steps, or pass steps={side.first_step + done} to judge only those"
+                )
             elif ends[side] == FINISHED and not any(ends[other] == STOPPED for other in short):
                 remarks.doubts.append(
                     f"the {side.label} ends after {counted(done, 'step')}, and the other side goes on. "

@@ -4,7 +4,7 @@ import numpy as np
 
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import GRADIENTS, STATE, Key, Kind
-from paritylab._diagnose.jobs import JobDiagnosis, NoExperiments, other_dropout
+from paritylab._diagnose.jobs import JobDiagnosis, NoExperiments
 from paritylab._judge.terms import Terms
 from paritylab._recording.headers import same_masks, same_streams
 from paritylab._run.anchored import alike_modules
@@ -45,7 +45,7 @@ class FollowedExaminer:
         self._advice = advice
         self._previous: TapedReading | None = None
         self._earlier_rows: set[int] = set()
-        self._skips, self._was_equal, self._told_of_dropout = -np.inf, False, False
+        self._skips, self._was_equal = -np.inf, False
 
     def begin(self, candidate: Start, reference: Start, terms: Terms, attributes: dict[Key, bool]) -> None:
         ours, theirs = reference.module_kinds, candidate.module_kinds
@@ -128,11 +128,6 @@ class FollowedExaminer:
                 own_norm = any(header["norm_taken"] for header in self._follower.headers)
                 apart = 2 * gaps.overall(gaps.are(Kind.GRADIENT)) if own_norm else 0.0
                 self._updates.judge_clipping(scene, case.meter(candidate, base, clipped), base, apart)
-        if not self._told_of_dropout and (
-            found := other_dropout(step, self._candidate.headers, self._reference.headers)
-        ):
-            self._told_of_dropout = True
-            case.findings.add(found)
         self._previous = candidate
         if len(self._earlier_rows) < _MOST_REMEMBERED_ROWS:
             self._earlier_rows.update(r for h in self._candidate.headers for e in h["inputs"] for r in e["rows"])

@@ -2,23 +2,30 @@
 
 import atexit
 import dataclasses
-import os
 import queue
 import shutil
-import tempfile
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from paritylab._core.errors import ParityError
 from paritylab._recording.taping.plan import Plan
 from paritylab._recording.taping.tape import Tape
 from paritylab._run.job import Busy, Event, Failed
-from paritylab._run.scripts.processes import JobRun, Launcher
+from paritylab._run.scripts.commands import Launcher
+from paritylab._run.scripts.processes import JobRun
+from paritylab._run.scripts.workspace import Workspace
 
 _POLL_SECONDS = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """What holds for every run of a job."""
+
+    timeout: float
+    keep_files: str | None = None
 
 
 class Stopped(Exception):
@@ -28,8 +35,8 @@ class Stopped(Exception):
 class Jobs:
     """A source of events for a Run. A subclass's `work` runs in a thread, and starts jobs as it needs them."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._stopped, self._paused, self._single_steps = threading.Event(), False, 0
@@ -58,13 +65,12 @@ class Jobs:
 
     def _run(self) -> None:
         atexit.register(self.stop)
-        self.scratch = Path(tempfile.mkdtemp(prefix="paritylab-"))
         try:
-            try:
-                self.work()
-            finally:
-                self.end_job()
-                shutil.rmtree(self.scratch)  # not reached if what a follower displaced could not be put back
+            with Workspace(self._options.keep_files) as self._workspace:
+                try:
+                    self.work()
+                finally:
+                    self.end_job()
         except Stopped:
             pass
         except Exception as error:
@@ -82,7 +88,7 @@ class Jobs:
     def remove_tapes(self) -> None:
         self.end_job()
         self._running = None
-        for folder in self.scratch.glob("*-tape"):
+        for folder in self._workspace.scratch.glob("*-tape"):
             shutil.rmtree(folder)
 
     def gate(self) -> None:
@@ -116,12 +122,10 @@ class Jobs:
     def start(self, side: str, launcher: Launcher, plan: Plan, role: str = "") -> JobRun:
         if self._running:
             self.wait(self._running)
-        place = self.scratch / str(len(self.runs))
+        place = self._workspace.scratch / str(len(self.runs))
         folder = plan.folder or f"{place}-tape"
-        plan = dataclasses.replace(
-            plan, folder=folder, status=str(place), caller=os.getpid(), declared=launcher.declared
-        )
-        self._running = JobRun(f"{side}{role}", launcher, plan, self._timeout)
+        plan = dataclasses.replace(plan, folder=folder, status=str(place), declared=launcher.declared)
+        self._running = JobRun(f"{side}{role}", launcher, plan, self._options.timeout, self._workspace)
         self.runs.append(self._running)
         self.counts[side] += 1
         return self._running

@@ -8,12 +8,18 @@ from paritylab._core.errors import ParityError
 from paritylab._core.formats import EPSILON, coarsest
 from paritylab._core.keys import Kind
 from paritylab._core.words import counted
+from paritylab._diagnose.dropout import other_use_of_masks, output_errors
+from paritylab._diagnose.finding import Finding
+from paritylab._diagnose.inputs import wrong_recorded_input
+from paritylab._diagnose.modules import Call, ModuleComparison
+from paritylab._judge.terms import Terms
 from paritylab._recording.taping.plan import Plan, Probe
 from paritylab._recording.taping.tape import FINISHED, Tape
 from paritylab._run.resuming import SAME_STATE, overall, parameter_gaps, resumed_after, steps_taken
+from paritylab._run.scripts.commands import Launcher
 from paritylab._run.scripts.followed import could_draw_alike, draws_other_numbers
 from paritylab._run.scripts.jobs import Jobs
-from paritylab._run.scripts.processes import JobRun, Launcher
+from paritylab._run.scripts.processes import JobRun
 from paritylab._sides.taped import TapedReading, TapedSide, TapeMeter
 
 Given = Launcher | Tape
@@ -46,6 +52,34 @@ class Pair(NamedTuple):
 
 def parameter_gap(ours: TapedSide, theirs: TapedSide) -> float:
     return overall(parameter_gaps(TapeMeter(), ours.start().state, theirs.start().state))
+
+
+def _start_apart(pair: Pair) -> bool:
+    unit = EPSILON[coarsest(pair.leader.declared.weights, pair.other.declared.weights)]
+    return parameter_gap(pair.leader, pair.other) > max(SAME_STATE, unit)
+
+
+def _shards_from_several_seeds(pair: Pair) -> list[str]:
+    """Unseeded sides whose start is sound, although it differs: each rank has initialised its own shard or stage."""
+    sides = pair[:2]
+    unseeded = [side for side in sides if side.tape.ranks > 1 and not side.opening[0]["seeds_itself"]]
+    sound = [side.label for side in unseeded if not (side.has_one_seed or side.differing_by_rank())]
+    if not sound or not _start_apart(pair) or len({steps_taken(side.start().state) for side in sides}) > 1:
+        return []
+    # One seed for all would also hide ranks that shuffle the data each in its own way.
+    return [] if wrong_recorded_input(0, pair.leader.headers, pair.other.headers, set()) else sound
+
+
+def _first_masks_agree(pair: Pair) -> bool:
+    streams = [side.headers[0]["streams"][:1] for side in pair[:2]]
+    return bool(pair.other.leader) and could_draw_alike(*pair[:2]) and streams[0] == streams[1]
+
+
+def _first_microbatch_errors(pair: Pair) -> dict[Call, float]:
+    """Of each module's output, on rank 0."""
+    leader, other = pair[:2]
+    terms = Terms(other.declared, leader.declared)
+    return output_errors(ModuleComparison(leader.traces(0)[:1], other.traces(0)[:1], terms))
 
 
 def _steps_before(straight: TapedSide, resumed: TapedSide) -> int:
@@ -92,6 +126,11 @@ class Pairing:
         self._skips = dict.fromkeys(given, tapes[0].header["skip"] if tapes else asked.from_step)
         self._may_turn_off = asked.dropout == "auto" and not tapes
         self._aligned = self.other_turns = False
+        self._one_seed = any(tape.header["version"] == 1 for tape in tapes)
+        self.same_start = asked.same_start
+        self._with_dropout: dict[Call, float] = {}
+        """The errors of the first microbatch while dropout was still on, if its masks should have agreed."""
+        self.dropout_finding: Finding | None = None
 
     def _plan(self, side: str, steps: int) -> Plan:
         taken = self._asked.batches == "taped"
@@ -102,6 +141,7 @@ class Pairing:
             skip=skip,
             without_dropout=self.without_dropout,
             batches=taken,
+            one_seed=self._one_seed,
             probe=self._asked.probe,
         )
 
@@ -148,8 +188,7 @@ class Pairing:
     def _ahead(self, pair: Pair, steps: int) -> int:
         """How many steps further than the other side the leader began."""
         leader, other = pair[:2]
-        unit = EPSILON[coarsest(leader.declared.weights, other.declared.weights)]
-        if self._aligned or self._asked.same_start or parameter_gap(leader, other) <= max(SAME_STATE, unit):
+        if self._aligned or self.same_start or not _start_apart(pair):
             return 0
         counts = steps_taken(leader.start().state), steps_taken(other.start().state)
         if counts[0] != counts[1]:
@@ -171,18 +210,35 @@ class Pairing:
             )
 
     def pair(self, anchored: bool) -> Pair:
-        """It may start over: without dropout, or with one side run up to where the other has resumed."""
+        """It may start over: with one seed, without dropout, or with one side run up to where the other has resumed."""
         steps, resumed = self._asked.steps - min(self._skips.values()), ""
         while True:
             pair = self._attempt(steps, anchored)
-            if ahead := self._ahead(pair, steps):
+            shards = [] if self.same_start else _shards_from_several_seeds(pair)
+            self.same_start |= any(isinstance(self._given[side], Tape) for side in shards)
+            if shards and not (self.same_start or self._one_seed):
+                self._one_seed = True
+            elif ahead := self._ahead(pair, steps):
                 resumed, behind = (pair.leader.label, pair.other.label)[:: 1 if ahead > 0 else -1]
                 self._align(resumed, behind, abs(ahead))
             elif self._may_turn_off and draws_other_numbers(pair.leader, pair.other) and not self._lost_stream(pair):
                 self._may_turn_off, self.without_dropout = False, True
+                self._with_dropout = _first_microbatch_errors(pair) if _first_masks_agree(pair) else {}
             else:
+                self._judge_first_microbatch(pair)
                 return self._in_the_candidates_format(pair, steps)._replace(resumed=resumed, steps=steps)
             self._jobs.remove_tapes()
+
+    def _judge_first_microbatch(self, pair: Pair) -> None:
+        if self._with_dropout:
+            leader, other = pair[:2]
+            self.dropout_finding = other_use_of_masks(
+                max(self._skips.values()),
+                self._with_dropout,
+                _first_microbatch_errors(pair),
+                (leader.headers[0], other.headers[0]),
+                coarsest(leader.declared.compute, other.declared.compute),
+            )
 
     def _in_the_candidates_format(self, pair: Pair, steps: int) -> Pair:
         """Against fp32, all of the half format's rounding is noise. A reference that shares it leaves far less."""

@@ -1,89 +1,57 @@
 """One run of a user's job: starting it, hearing from its ranks, and ending all that it started."""
 
-import collections
 import contextlib
+import itertools
 import json
 import os
 import re
 import select
 import signal
-import subprocess
 import time
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import psutil
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.memory import HUGE_PAGES
-from paritylab._recording.recorder.launching import with_boot
+from paritylab._core.secrets import redacted
+from paritylab._recording.recorder.launching import BOOT
 from paritylab._recording.recording import NotThereYet
 from paritylab._recording.taping import plan as plans
+from paritylab._recording.taping.entries import index_name
 from paritylab._recording.taping.plan import Plan
 from paritylab._recording.taping.tape import Tape, mark_failed
-from paritylab._recording.taping.undoing import undo
-from paritylab.script import Script
+from paritylab._run.scripts.commands import Launcher
+from paritylab._run.scripts.workspace import Workspace
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 30
 _LAUNCHERS_SUMMARY = re.compile(r"[WE]\d{4} .*torch/distributed/elastic|\[.*\[launch\.py:\d+:sigkill_handler")
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ")
 _OTHER_NODES_SECONDS = 3.0
 """They may need this node's ranks to finish their last step."""
-
-
-class Process(Protocol):
-    pid: int
-
-    def poll(self) -> int | None: ...
-
-
-class Launcher(Protocol):
-    declared: str
-    """The coarsest format that is meant although hooks may not see it."""
-
-    def start(self, variables: dict[str, str], output: int) -> Process:
-        """In a session of its own, with `variables` added to its environment and all its output sent to `output`."""
-
-
-class Command:
-    declared = "fp32"
-
-    def __init__(self, script: Script) -> None:
-        self._script = script
-        self._environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **HUGE_PAGES, **os.environ, **script.env}
-        self._folder = Path(script.cwd or "").expanduser().resolve()
-        if not self._folder.is_dir():
-            raise RecipeError(f"The script's cwd, {script.cwd}, is not a folder.")
-
-    def start(self, variables: dict[str, str], output: int) -> Process:
-        environment = self._environment | variables | {"PYTHONPATH": with_boot(self._environment)}
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        command = self._script.command
-        try:
-            return subprocess.Popen(command, env=environment, cwd=self._folder, start_new_session=True, **streams)
-        except OSError as error:
-            hint = f"as in 'python {command[0]}'" if command[0].endswith(".py") else "or give its whole path"
-            raise RecipeError(f"Cannot run {command[0]}: {error.strerror}. Check the program, {hint}.") from error
+_WITHOUT_DROPOUT = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCH_COMPILE_CACHE_KEY_TAG": "paritylab without dropout"}
+"""The compiler's cache is shared, and the user's own runs must never find a graph in it that lacks its dropout."""
 
 
 class JobRun:
-    def __init__(self, label: str, launcher: Launcher, plan: Plan, timeout: float) -> None:
-        self.label, self.plan, self._timeout = label, plan, timeout
+    def __init__(self, label: str, launcher: Launcher, plan: Plan, timeout: float, workspace: Workspace) -> None:
+        self.label, self.plan, self._timeout, self._launcher = label, plan, timeout, launcher
         self._status = Path(plan.status)
         self._status.mkdir()
+        self._files = workspace.for_run(label, self._status, Path(plan.folder))
         os.mkfifo(self._status / "pipe")
         self._pipe = os.open(self._status / "pipe", os.O_RDWR | os.O_NONBLOCK)
         self._output, theirs = os.pipe()
         self._tail, self._unparsed = b"", b""
         self._messages: list[dict[str, Any]] = []
-        self._ranks_at: collections.Counter[int] = collections.Counter()
         self._tape: Tape | None = None
         self.step = -1
         """The last that any rank has written a turn of."""
-        self.ended, self.failure, self.undone = False, "", list[str]()
+        self.ended, self.failure = False, ""
         self.began = self._moved = self.first_moved = time.monotonic()
         try:
             variables = {plans.VARIABLE: plan.encoded(), "PARITYLAB_RECORD_STATUS": plan.status}
-            self._process = launcher.start(variables, theirs)
+            variables |= _WITHOUT_DROPOUT if plan.without_dropout else {}
+            self._process = launcher.start(variables, theirs, self._files.sandbox)
         except BaseException:
             self._close()
             raise
@@ -112,6 +80,7 @@ class JobRun:
             data = os.read(source, _TAIL_BYTES)
             if source == self._output:
                 self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._files.log(data)
                 time.sleep(0 if data else seconds)  # it has closed its output
                 continue
             *lines, self._unparsed = (self._unparsed + data).split(b"\n")
@@ -130,8 +99,14 @@ class JobRun:
         for _ in range(0 if status is None else 8):
             self._listen(0)
         ends = self.said("end")
-        stopped = ends and len(ends) >= ends[0]["local"] and any(end["end"] == "stopped" for end in ends)
-        if failures := self.said("failure"):
+        stopped = ends and len(ends) >= ends[0]["local"] and any(end["waits"] for end in ends)
+        if reason := self._why_stopped():
+            self.end(f"The {self.label} was stopped. {reason}")
+        elif unknown := self.said("cannot_run"):
+            program, error = unknown[0]["cannot_run"]
+            hint = f"as in 'python {program}'" if program.endswith(".py") else "or give its whole path"
+            self.end(f"Cannot run {program}: {error}. Check the program, {hint}.")
+        elif failures := self.said("failure"):
             self.end(failures[0]["failure"] if failures[0]["refused"] else self._told(failures[0]["failure"]))
         elif stopped or self.said("cannot_follow"):
             time.sleep(_OTHER_NODES_SECONDS * bool(ends and ends[0]["local"] < ends[0]["size"]))
@@ -142,7 +117,17 @@ class JobRun:
             advice = "Look for a collective that only some ranks call. If it is just slow, pass a larger `timeout`"
             self.end(self._told(f"It has finished no step for {self._timeout:g} s. {advice}."))
 
+    def _why_stopped(self) -> str:
+        """The job was about to write for real, or to train unwatched."""
+        if stops := self.said("stopped"):
+            return stops[0]["stopped"]
+        # Once ranks are being taped, a further Python is a helper of theirs.
+        watched = {message["watches"] for message in self.said("watches")}
+        loading = [message["loads_torch"] for message in self.said("loads_torch") if not self.said("rank")]
+        return next(filter(None, (_why_unwatched(process) for process in loading if process not in watched)), "")
+
     def _exit_failure(self, status: int, ends: list[dict[str, Any]]) -> str:
+        status = next((-message["killed_by"] for message in self.said("killed_by")), status)
         if status < 0:
             memory = ", most often for want of memory" * (-status == signal.SIGKILL)
             return self._told(f"It was killed by {signal.Signals(-status).name}{memory}.")
@@ -150,50 +135,74 @@ class JobRun:
             return self._told(f"It exited with status {status}.")
         if self.step >= 0:
             return "" if len(ends) >= (ends[0]["local"] if ends else 1) else self._told("It ended abruptly.")
-        reasons = [path.read_text() for path in self._status.glob("0-*")]
-        reasons += [message["why"] for message in sorted(self.said("why"), key=lambda message: -message["progress"])]
-        unseen = "the command never imported torch, or ran Python with -E, -I or -S."
-        return self._told(f"It ended without a training step: {next(iter(reasons), unseen)}")
+        reasons = [message["why"] for message in sorted(self.said("why"), key=lambda message: -message["progress"])]
+        return self._told(f"It ended without a training step: {next(iter(reasons), 'it never imported torch.')}")
 
     def _told(self, what: str) -> str:
-        lines = self._tail.decode(errors="replace").replace("\r", "\n").strip().splitlines()
+        # Before lines are cut short, which could leave half of a secret.
+        printed = redacted(self._tail.decode(errors="replace"), self._launcher.secrets)
+        lines = printed.replace("\r", "\n").strip().splitlines()
         # A launcher ends with a summary of its own, below the error that matters.
         summary = next((at for at, line in enumerate(lines) if _LAUNCHERS_SUMMARY.match(line)), len(lines))
-        tail = "\n".join(f"    {line[:300]}" for line in (lines[:summary] or lines)[-_TAIL_LINES:])
-        output = f"The end of its output:\n{tail}" if tail else "It printed nothing."
+        lines = lines[:summary] or lines
+        tail = "\n".join(f"    {line[:300]}" for line in _last_error(lines) + lines[-_TAIL_LINES:])
+        output = f"The end of its output (`keep_files` keeps it all):\n{tail}" if tail else "It printed nothing."
         tape = self.tape
         step = self.plan.skip + (tape.steps if tape else self.step + 1)
         return f"The {self.label} failed at step {step}. {what} {output}"
 
     def end(self, failure: str = "") -> None:
-        """Launchers put their ranks in sessions of their own, and may die first, so the environment tells them too."""
+        """Returns once every process that the job started is gone, and what it wrote is thrown away."""
         if self.ended:
             return
-        self.ended, self.failure, marker = True, failure, self.plan.encoded()
-        family: list[psutil.Process] = []
-        with contextlib.suppress(psutil.Error):
-            root = psutil.Process(self._process.pid)
-            family += [root, *root.children(recursive=True)] if self._process.poll() is None else []
-        marked = psutil.process_iter(["environ"])
-        family += [each for each in marked if (each.info["environ"] or {}).get(plans.VARIABLE) == marker]
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        while self._process.poll() is None or any(map(_is_alive, family)):
-            time.sleep(0.005)
+        self.ended, self.failure = True, redacted(failure, self._launcher.secrets, is_prose=True)
+        self._process.terminate()
+        while self._process.poll() is None:
+            self._listen(0.005)
+        self._listen(0)
         self._close()
-        self.undone = undo(self._status)
         if failure:
             with contextlib.suppress(OSError):
-                mark_failed(Path(self.plan.folder))
+                mark_failed(self.indexes)
+
+    @property
+    def indexes(self) -> list[Path]:
+        """Of its tape. Other nodes' ranks may have theirs in the same folder."""
+        return [Path(self.plan.folder, index_name(message["rank"])) for message in self.said("rank")]
 
     def _close(self) -> None:
         os.close(self._pipe)
         os.close(self._output)
+        self._files.close(self._launcher.folder)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def _last_error(lines: list[str]) -> list[str]:
+    """The end of the last traceback, if what was printed after it has pushed it out of the lines that are shown."""
+    bare = [_RANK_PREFIX.sub("", line) for line in lines]
+    starts = [at for at, line in enumerate(bare) if line.startswith("Traceback (most recent call last)")]
+    error = next((at for at in range(starts[-1] + 1, len(bare)) if not bare[at].startswith(" ")), 0) if starts else 0
+    if not 0 < error < len(lines) - _TAIL_LINES:
+        return []
+    return [*lines[starts[-1] : error + 1][-_TAIL_LINES // 2 :], "..."]
+
+
+def _why_unwatched(thread: int) -> str:
+    """Of a process that loads torch without paritylab's hooks. Nothing, if it is no Python."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(thread)
+        if "python" not in Path(process.exe()).name:
+            return ""
+        words, environment = process.cmdline(), process.environ()
     except psutil.Error:
-        return False
+        return ""
+    flags = itertools.takewhile(lambda word: word.startswith("-"), words[1:])
+    if found := [flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*[EIS][a-zA-Z]*", flag)]:
+        cause, remedy = f"it runs Python with {found[0]}, which ignores paritylab's hooks", "Leave that flag out"
+    elif plans.VARIABLE not in environment:
+        cause, remedy = "it starts Python with a cleared environment", "Pass the environment on"
+    elif str(BOOT) not in environment.get("PYTHONPATH", ""):
+        cause = "it replaces PYTHONPATH, through which paritylab's hooks are loaded"
+        remedy = 'Add to it, as in PYTHONPATH="$PYTHONPATH:src"'
+    else:
+        cause, remedy = "another sitecustomize.py comes first on its PYTHONPATH", "Put that folder last"
+    return f"It cannot be watched: {cause}. {remedy}."

@@ -25,7 +25,7 @@ from paritylab._locate.transcript import total
 from paritylab._recording.taping.plan import Probe
 from paritylab._run.job import Answered
 from paritylab._run.scripts.followed_update import widest_turns
-from paritylab._run.scripts.jobs import Jobs
+from paritylab._run.scripts.jobs import Jobs, RunOptions
 from paritylab._run.scripts.pairing import Asked, Given, Pairing
 from paritylab._run.witness import Exhibit, Witness, whole_state
 from paritylab._sides.taped import TapedReading, TapedSide
@@ -44,12 +44,12 @@ class Rerun(Jobs):
         self,
         given: dict[str, Given],
         asked: Asked,
-        timeout: float,
+        options: RunOptions,
         step: int,
         probe: Probe,
         answer: Callable[["Rerun"], Any],
     ) -> None:
-        super().__init__(timeout)
+        super().__init__(options)
         self._given, self._answer, self._step, self._probe = given, answer, step, probe
         self._asked = dataclasses.replace(asked, steps=step + 1, probe=probe)
         self._key = Key(Kind(probe.key[0]), *probe.key[1:])

@@ -4,15 +4,17 @@ import multiprocessing
 import multiprocessing.connection
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from paritylab._core.formats import coarsest
+from paritylab._core.secrets import secrets_in
 from paritylab._core.world import World
 from paritylab._run.job import Job
-from paritylab._run.scripts.processes import Command, Process
+from paritylab._run.scripts.commands import Command, Process
 from paritylab._run.worker import configured, join_group
+from paritylab._sandbox.supervisor import Sandbox
 from paritylab._sides.feed import Batches, Feed
 from paritylab._sides.recipe_side import RecipeSide
 from paritylab._sides.trainer import group_size
@@ -24,14 +26,15 @@ SIDE = "job"
 
 class RecipeCommand:
     def __init__(self, job: Job, recipe: Recipe) -> None:
-        self._job = job
+        self._job, self.folder = job, Path(job.directory)
+        self.secrets: Collection[str] = secrets_in((), job.environment)
         self.declared = coarsest("fp32", recipe.precision, recipe.engine.reduce_format)
 
-    def start(self, variables: dict[str, str], output: int) -> Process:
+    def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
         file = Path(variables["PARITYLAB_RECORD_STATUS"], "job.pickle")
         file.write_bytes(pickle.dumps(self._job))
         script = Script([sys.executable, "-m", __name__, file], self._job.environment, self._job.directory)
-        return Command(script).start(variables, output)
+        return Command(script).start(variables, output, sandbox)
 
 
 def train_rank(job: Job, rank: int, scratch: Path) -> None:

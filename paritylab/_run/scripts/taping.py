@@ -7,11 +7,11 @@ from pathlib import Path
 
 from paritylab._core.errors import ParityError
 from paritylab._recording.taping.plan import Plan
-from paritylab._recording.taping.tape import index_files
+from paritylab._recording.taping.tape import index_files, seal_index
 from paritylab._result.log import Sheet
 from paritylab._run.job import Stepped
-from paritylab._run.scripts.jobs import Jobs
-from paritylab._run.scripts.processes import Launcher
+from paritylab._run.scripts.commands import Launcher
+from paritylab._run.scripts.jobs import Jobs, RunOptions
 
 _PARTS = ("tensors", "turns", "batches")
 
@@ -19,8 +19,8 @@ _PARTS = ("tensors", "turns", "batches")
 class Taping(Jobs):
     """It writes beside the folder's present tape, and replaces that only once the new one is whole."""
 
-    def __init__(self, launcher: Launcher, folder: Path, plan: Plan, overwrite: bool, timeout: float) -> None:
-        super().__init__(timeout)
+    def __init__(self, launcher: Launcher, folder: Path, plan: Plan, overwrite: bool, options: RunOptions) -> None:
+        super().__init__(options)
         self._launcher, self._folder, self._plan = launcher, folder, plan
         self._replaces = index_files(folder)
         if self._replaces and not overwrite:
@@ -34,7 +34,12 @@ class Taping(Jobs):
         draft = self._folder / f".{uuid.uuid4().hex}.part" if self._replaces else self._folder
         try:
             run = self.start("job", self._launcher, dataclasses.replace(self._plan, folder=str(draft)))
-            self.wait(run)
+            try:
+                self.wait(run)
+            finally:  # the steps that a failed or interrupted job has finished stay on the tape
+                run.end()
+                for index in run.indexes:
+                    seal_index(index)
             if run.failure:
                 raise ParityError(run.failure)
             if self._replaces:
@@ -46,7 +51,7 @@ class Taping(Jobs):
             self.end_job()
             if self._replaces:
                 shutil.rmtree(draft, ignore_errors=True)
-            elif not any(path.read_bytes().count(b"\n") > 1 for path in index_files(draft)):
+            elif not any(b'"step":' in path.read_bytes() for path in index_files(draft)):
                 _remove_empty_tape(draft)
         self.emit(Stepped(Sheet().record(0, {}, True, []), last=True))
 

@@ -7,8 +7,9 @@ from paritylab._core.formats import EPSILON
 from paritylab._judge import policy
 from paritylab._judge.terms import Terms
 from paritylab._recording.taping.plan import Rounding
+from paritylab._run.scripts.commands import Launcher
 from paritylab._run.scripts.jobs import Jobs
-from paritylab._run.scripts.processes import JobRun, Launcher
+from paritylab._run.scripts.processes import JobRun
 from paritylab._sides.taped import TapedSide
 
 MOST_TWINS = policy.ORDINARY_TWINS + 2 * len(policy.SCRIPT_NUDGES)

@@ -1,0 +1,88 @@
+"""What the job reads of the user's files, and when it could read something else than it would in a real run."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import re
+import signal
+import stat
+import struct
+from collections.abc import Callable, Collection
+from typing import NoReturn
+
+from . import processes
+from .ranks import TRAIN, Ranks
+from .syscalls import checked, libc
+from .view import CannotKeepPrivate, Place, View
+
+_TORCH = re.compile(r"/torch/_C\.[^/]*\.so$")
+_IN_ACCESS, _IN_MODIFY, _IN_ONESHOT = 1, 2, 1 << 31
+
+
+class Readers:
+    def __init__(
+        self, view: View, threads: Collection[int], ranks: Ranks, report: Callable[..., None], since: int
+    ) -> None:
+        """`threads` are the job's, and are kept up to date by the caller. See `Sandbox` for the last two."""
+        self._view, self._threads, self._ranks, self._report, self._since = view, threads, ranks, report, since
+        self._read: dict[str, int] = {}
+        """The real path of each file that the job has opened for reading, with the time of its last change."""
+        self._inotify = -1
+        self._originals: dict[int, tuple[int, str]] = {}
+        """For the inotify watch on a private copy: the watch on its original, and its seen path."""
+        self._outdated: dict[int, str] = {}
+        """The same pairs, for copies that have been written to."""
+
+    def opened(self, thread: int, place: Place) -> None:
+        """Call it when the job opens any file for reading."""
+        assert place.status is not None
+        if _TORCH.search(place.real):
+            self._ranks.about_to(TRAIN)
+            self._report(loads_torch=thread)
+        changed = place.status.st_ctime_ns
+        if stat.S_ISREG(place.status.st_mode) and self._read.get(place.real) != changed and self._view.is_users(place):
+            self._read[place.real] = changed
+            # An earlier run of the same check may have filled a cache.
+            if changed > self._since and not self._view.is_cached(place.seen) and "__pycache__" not in place.real:
+                self._report(changed=(place.real, changed))
+
+    def replaced(self, place: Place, copy: str) -> None:
+        """Call it when a private copy has taken the file's place, and is about to be written to.
+
+        Whatever the job has opened or mapped before still shows the original. Scripts often leave a file open and
+        never look at it again, so an open file stops the job only if it is read. Reads of a mapping cannot be seen.
+        """
+        if place.real not in self._read:
+            return
+        job = processes.among(self._threads)
+        if any(processes.has_shared_mapping(process, place.real) for process in job):
+            _stop(f"It was about to open {place.seen} for writing, which it has mapped into memory for reading")
+        if any(place.real in processes.open_files(process) for process in job):
+            original = self._watch(place.real, _IN_ACCESS)
+            self._originals[self._watch(copy, _IN_MODIFY | _IN_ONESHOT)] = original, place.seen
+
+    def _watch(self, real: str, events: int) -> int:
+        if self._inotify < 0:
+            self._inotify = checked(libc.inotify_init1(os.O_CLOEXEC))
+            signal.signal(signal.SIGIO, self._notified)
+            fcntl.fcntl(self._inotify, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(self._inotify, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        return checked(libc.inotify_add_watch(self._inotify, os.fsencode(real), ctypes.c_uint32(events)))
+
+    def _notified(self, *_: object) -> None:
+        """One queue has both kinds of event, so their order is that of the job's reads and writes."""
+        with contextlib.suppress(BlockingIOError):
+            for watch, event, _cookie, _length in struct.iter_unpack("iIII", os.read(self._inotify, 1 << 16)):
+                if event & _IN_MODIFY:
+                    self._outdated.update([self._originals[watch]])
+                elif event & _IN_ACCESS and (seen := self._outdated.get(watch)):
+                    signal.signal(signal.SIGIO, signal.SIG_IGN)
+                    _stop(f"It changed {seen}, and then read it through a handle that it had opened before")
+
+
+def _stop(what: str) -> NoReturn:
+    raise CannotKeepPrivate(
+        f"{what}. The change goes to a private copy, which does not show there. Open the file for writing first, or "
+        'have the command replace it first, as in "cp FILE new && mv new FILE && python train.py".'
+    )
