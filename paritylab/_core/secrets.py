@@ -3,10 +3,11 @@
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 
 HIDDEN = "[secret]"
-_ALWAYS = re.compile(r"(secrets?|passw(or)?ds?|passphrase|cred(ential)?s?|authorization|cookies?)$")
+_ALWAYS = re.compile(r"(secrets?|passw(or)?ds?|passphrase|cred(ential)?s?|authorization|cookies?|webhooks?)$")
 _USUALLY = re.compile(r"token$")
 _SOMETIMES = re.compile(r"keys?$|^(pass|pwd|pw|pat|auth|sig|signature|dsn|jwt|sas)$")
 """Words of a name that make its value a secret. The last kind are just as often ordinary options, as in --label-key."""
@@ -37,10 +38,14 @@ _NAMED = re.compile(
     r"(?<![\w-])--?(?P<flag>[A-Za-z][\w.-]*)(?:=|\s+(?!-))"
     r"""|(?<![\w.-])(?P<name>[A-Za-z][\w.-]*)["']?(?: ?= ?|:\s*)"""
 )
+_BARE_NAME = re.compile(r"(?<![^\s\"'])(?![\w.]*\.(?:py|sh)\s)((?=\w*[._])[A-Za-z][\w.]+|[A-Z]{2,})[ \t]+(?!-)")
+"""A name without dashes or an equals sign, as in yacs's `--opts WANDB.API_KEY VALUE`."""
+_FURTHER_VALUE = re.compile(r"""["']?[ \t]+(?!-)([^\s"'&;|<>=]+)(?![^\s"'&;])""")
 _VALUE = re.compile(r"""(?:(?i:Bearer|Basic|Token|Api-?Key)\s+)?(?:"([^"]*)"|'([^']*)'|([^\s"'&;]+))""")
 _SHAPES = re.compile(
     r"://[^/\s:]*:(?!\d+[/?])([^\s]+)@|://(?!git@)([^/\s:@]+)@(?![^/\s]*@)|(?<![^\s='\"])\w+:(?!//)([^\s:@]+)@[\w.-]+[:/]"
     r"|(?<!\S)(?:-u|--user)[ =]['\"]?[^\s:]+:([^\s'\"]+)|\bBearer\s+([\w.~+/=-]{8,})|\bCookie: *([^\n'\"]+)"
+    r"|\blogin(?: +--?[\w-]+(?:=\S+)?)* +['\"]?(\w[\w-]{19,})"
     r"|[?&]code=([\w=%-]{12,})|/bot\d+:([\w-]+)|hooks\.slack\.com/services/([\w/]+)|/api/webhooks/([\w/-]+)"
     r"|\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w+|glpat-[\w-]{20,}|sk-[\w-]*[A-Za-z0-9]{20}[\w-]*|xox[a-z]-[\w-]{10,}"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w+|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
@@ -84,6 +89,18 @@ def _spans(text: str) -> Iterator[tuple[str, int, int]]:
         name, value = match["flag"] or match["name"], _VALUE.match(text, match.end())
         if value and value.lastindex and _is_secret(name, value[value.lastindex]):
             yield name, *value.span(value.lastindex)
+            # A flag in the plural, such as --api-keys, takes several.
+            while match["flag"] and name.endswith("s") and (value := _FURTHER_VALUE.match(text, value.end())):
+                if not _is_secret(name, value[1]) or _ORDINARY.fullmatch(value[1]):
+                    break
+                yield name, *value.span(1)
+    for match in _BARE_NAME.finditer(text):
+        value = _VALUE.match(text, match.end())
+        # In a sentence such as "set HF_TOKEN first", the next word is no value.
+        if not (value and value.lastindex) or _ORDINARY.fullmatch(given := value[value.lastindex]):
+            continue
+        if len(given) >= _SHORTEST_TO_SEEK and _is_secret(match[1], given):
+            yield match[1], *value.span(value.lastindex)
     for match in _SHAPES.finditer(text):
         assert match.lastindex is not None
         yield "secret", *match.span(match.lastindex)
@@ -97,12 +114,13 @@ def secrets_in(words: Iterable[str], environment: Mapping[str, str] | None = Non
     """
     words, found = list(words), dict[str, str]()
     pairs = [(flag, value) for flag, value in itertools.pairwise(words) if flag.startswith("-") and "=" not in flag]
+    pairs += [(name, value) for name, value in itertools.pairwise(words) if _BARE_NAME.fullmatch(f"{name} ")]
     pairs = [(flag, value) for flag, value in pairs if not value.startswith("--")]
     pairs += [word.partition("=")[::2] for word in words if re.match(r"[\w.+-]+=", word)]
     for name, value in [*(environment or {}).items(), *pairs]:
         if _is_secret(name, value):
             found.setdefault(value, name.lstrip("-+"))
-    for text in [*words, *map(" ".join, pairs), *(environment or {}).values()]:
+    for text in [*words, shlex.join(words), *map(" ".join, pairs), *(environment or {}).values()]:
         for name, start, end in _spans(text):
             found.setdefault(text[start:end], name)
     return found

@@ -39,6 +39,13 @@ WITH_SECRETS = [
     "python a.py --api-keys s3cr3t --wandbkey s3cr3t2 --secrets s3cr3t3 --key s3cr3t4 --set 'password = s3cr3t5'",
     "HF_TOKEN_WRITE=s3cr3t OPENAI_API_KEY_PROD=s3cr3t2 DJANGO_SECRET_KEY_BASE=s3cr3t3 python a.py",
     "env HF_TOKEN=s3cr3t python a.py",
+    "python a.py --opts WANDB.API_KEY s3cr3t SOLVER.LR 0.1",
+    "python a.py hub_token s3cr3t",
+    "bash -c 'aws configure set aws_secret_access_key s3cr3t && python a.py'",
+    "bash -c 'wandb login --relogin s3cr3t0123456789abcdef0123456789 && python a.py'",
+    "python a.py --api_keys s3cr3t1 s3cr3t2 s3cr3t3 --lr 1",
+    "bash -c 'python a.py --api_keys s3cr3t1 s3cr3t2; echo done'",
+    "ALERT_WEBHOOK_URL=https://chat.invalid/hooks/s3cr3t python a.py",
 ]
 
 
@@ -64,6 +71,7 @@ def test_a_secret_is_in_neither_the_text_nor_the_reproducer_which_reads_it_from_
         "python a.py --placeholder_token '<toy>' --initializer_token toy --max_new_token 100000 --token_mixer MLP",
         "python a.py --repo ssh://git@host/a --data https://host:8080/me@1 --key_dim 128 --image img@sha256:ab",
         "TOKENIZERS_PARALLELISM=false HF_TOKEN_PATH=/home/me/token python a.py https://host:8080/a?x=1",
+        "python make_token.py Llama-3 MODEL.PAD_TOKEN PAD123 DATA.LABEL_FILE Train.csv SOLVER.MAX_TOKENS 4096",
         "python a.py --model meta-llama/Llama-3.2-1B --revision 0123456789abcdef0123456789abcdef01234567",
     ],
 )
@@ -77,6 +85,10 @@ def test_a_secret_of_the_environment_is_hidden_wherever_it_turns_up(monkeypatch)
     assert redacted("denied for s3cr3t!") == "denied for [secret]!"
     program = Program(set())
     assert program.spell("a s3cr3t", "text") == "'a ' + os.environ.get('SERVICE_TOKEN', 'unset')"
+
+
+def test_a_sentence_that_names_a_variable_is_left_whole():
+    assert redacted(sentence := "Set HF_TOKEN before you login to WANDB_API_KEY servers.") == sentence
 
 
 def test_errors_hide_secrets():
