@@ -136,12 +136,37 @@ def dropout_findings(step: int, candidate: list[Header], reference: list[Header]
         yield _finding(step, ROOT, Pattern.EQUAL_ACROSS_RANKS, cause, "Add the data-parallel rank to the seed.")
 
 
-def _dropped_inputs(side: list[Header]) -> dict[str, np.ndarray]:
-    """For each module, over all ranks: how many elements it hands to dropout, and the sum of their squares."""
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for name, sums in (entry for masks in _masks(side) for entry in masks["inputs"].items()):
-        totals[name] += sums
-    return totals
+def _paired_sums(entry: str, *sides: list[Header]) -> Iterator[tuple[str, list[float], list[float]]]:
+    """For each module that hands dropout as many elements on both sides: their sums of squares, over all ranks."""
+    ours, theirs = totals = [dict[str, np.ndarray]() for _ in sides]
+    for total, side in zip(totals, sides):
+        for name, sums in (item for masks in _masks(side) for item in masks.get(entry, {}).items()):
+            total[name] = total.get(name, 0) + np.array(sums)
+    for name in theirs:
+        if name in ours and ours[name][0] == theirs[name][0]:
+            yield name, ours[name][1:].tolist(), theirs[name][1:].tolist()
+
+
+def _other_use_of_output(ours: list[float], theirs: list[float], rtol: float) -> bool:
+    """Both are the sums of squares of the gradients of dropout's input and output.
+
+    The output's gradient alone also differs if a job scales its loss in an unusual way. Its share of the input's also
+    differs if a cast or a wrapper hides other uses of the input. A change in what uses the output moves both.
+    """
+    if not all(0 < before < math.inf and after < math.inf for before, after in (ours, theirs)):
+        return False
+    same_size = math.isclose(ours[1], theirs[1], rel_tol=rtol)
+    return not (same_size or math.isclose(ours[1] / ours[0], theirs[1] / theirs[0], rel_tol=rtol))
+
+
+def _only_one_drops_without_gradients(*sides: list[Header]) -> tuple[str, str] | None:
+    """A module and the side that applies dropout in it, such as a teacher that was never put in eval mode."""
+    ours, theirs = seen = [defaultdict[str, set[bool]](set) for _ in sides]
+    for own, side in zip(seen, sides):
+        for name, drops in (item for rank in side for item in rank.get("drops_without_gradients", {}).items()):
+            own[name].update(drops)
+    differing = (name for name in ours if name in theirs and ours[name].isdisjoint(theirs[name]))
+    return next(((name, _SIDES[any(theirs[name])]) for name in differing), None)
 
 
 def dropout_doubt(candidate: list[Header], reference: list[Header], compute: str) -> str | None:
@@ -151,10 +176,22 @@ def dropout_doubt(candidate: list[Header], reference: list[Header], compute: str
         if len(ours) != len(theirs):
             times = f"{counted(len(ours), 'time')} in the candidate and {counted(len(theirs), 'time')} in the reference"
             return f"{name} applies dropout {times}, {remedy}"
-    seen, expected = _dropped_inputs(candidate), _dropped_inputs(reference)
-    for name in (name for name in expected if name in seen and seen[name][0] == expected[name][0]):
-        if not math.isclose(seen[name][1], expected[name][1], rel_tol=policy.SAME_DROPPED * EPSILON[compute] ** 0.5):
+    rtol = policy.SAME_DROPPED * EPSILON[compute] ** 0.5
+    for name, ours, theirs in _paired_sums("inputs", candidate, reference):
+        if not math.isclose(ours[0], theirs[0], rel_tol=rtol):
             return f"{name} applies dropout to other values in the candidate than in the reference, {remedy}"
+    for name, ours, theirs in _paired_sums("gradients", candidate, reference):
+        if _other_use_of_output(ours, theirs, rtol):
+            return (
+                f"{name} uses the result of dropout in another way in the candidate than in the reference. Look for a "
+                "result that is thrown away, or for a skip connection that gets it too, as with inplace=True. If that "
+                "is meant, set its rates to 0 in both scripts"
+            )
+    if lone := _only_one_drops_without_gradients(candidate, reference):
+        return (
+            f"in passes without gradients, only the {lone[1]} applies dropout in {lone[0]}. Look for a teacher or an "
+            "evaluation without eval(), or for dropout that ignores the module's `training` flag"
+        )
     return _other_mode(candidate, reference)
 
 

@@ -134,8 +134,8 @@ SCRIPT_NUDGES = (1, 4, 7)
 CANCELLED = 32.0
 # With dropout on, an output has departed once it is this many times as far off as with dropout off.
 MASK_MARGIN = 10.0
-# Two sides hand dropout the same values if the sums of their squares agree to this many roots of the rounding unit.
-# That is far above rounding, even where a deep model magnifies it, and far below what another place gives.
+# Dropout sees the same values or gradients on two sides if the sums of their squares agree to this many roots of the
+# rounding unit. That is far above rounding, even in a deep model, and far below what another place gives.
 SAME_DROPPED = 2.0
 # No further twins are run for a slope of this many floors.
 SETTLED_SCALE = 12.0

@@ -75,6 +75,7 @@ class Referee:
         self._untrained = sampled(reference.state, Kind.PARAMETER) if fixed_levels else None
         self._skipped: list[int] = []
         self._without_gradients: list[int] = []
+        self._only_zero_gradients = True
         self._steps = 0
         self._later: tuple[dict[str, bool], dict[str, bool]] = {}, {}
         """Of the candidate and the reference, the parameters that were not in both starts, and whether they train."""
@@ -180,9 +181,10 @@ class Referee:
         for side, facts in (("reference", scene.expected), ("candidate", scene.candidate.facts)):
             losses |= {f"{side}_{name}": value for name, value in facts.metrics.items()}
         sheet, case.sheet = case.sheet, Sheet()
-        return sheet.record(
-            step, losses, self._identical, list(map(self._with_both_names, case.findings.take_changed()))
-        )
+        findings = list(map(self._with_both_names, case.findings.take_changed()))
+        record = sheet.record(step, losses, self._identical, findings)
+        self._only_zero_gradients &= not record.column("norm", *GRADIENTS).any()
+        return record
 
     def _note_parameters(self, scene: Scene) -> None:
         """A job may bring in a network at any step."""
@@ -219,6 +221,11 @@ class Referee:
             remarks.doubts.append(
                 f"no gradient could be compared at step {listed(list(map(str, self._without_gradients)))}. Look for a "
                 "step without a backward pass, or for gradients that are kept elsewhere than in `.grad`"
+            )
+        elif self._only_zero_gradients and len(self._skipped) < self._steps and not self.case.over:
+            remarks.doubts.append(
+                "every gradient was zero, so the backward pass was not put to the test. Look for a zero_grad() between "
+                "backward() and step(), or for a loss that is multiplied by 0"
             )
         if len(self._skipped) == self._steps:
             remarks.doubts.append("the candidate skipped every step for fp16 overflow. Run more steps")

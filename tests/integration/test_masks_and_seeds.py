@@ -65,6 +65,31 @@ def test_dropout_in_another_place_is_not_clean(forked):
     assert "blocks.0 applies dropout to other values" in compare(job(), job("early", 2), 2).reason
 
 
+@pytest.mark.parametrize(
+    ("words", "ranks"), [("unused", 1), ("inplace halves", 1), ("late-skip", 2), ("unused checkpoint reentrant", 1)]
+)
+def test_another_use_of_the_result_of_dropout_is_not_clean(forked, words, ranks):
+    result = compare(paritylab.tape(job("skip"), "golden", 2), job(f"skip {words}", ranks))
+    assert result.verdict == "inconclusive" and "blocks.0 uses the result of dropout in another way" in result.reason
+
+
+@pytest.mark.parametrize(("words", "ranks"), [("halves checkpoint reentrant", 1), ("checkpoint fsdp", 2)])
+def test_a_skip_connection_around_dropout_is_clean(forked, words, ranks):
+    assert compare(job("skip"), job(f"skip {words}", ranks), 2).verdict == "rounding"
+
+
+def test_the_result_of_dropout_may_be_changed_in_place(forked):
+    assert compare(job("added-in-place"), job("added-in-place halves"), 2).verdict == "rounding"
+
+
+def test_a_teacher_that_is_left_in_training_mode_is_not_clean(forked):
+    result = compare(job("teacher"), job("teacher teacher-trains halves"), 2)
+    assert (
+        result.verdict == "inconclusive" and "only the candidate applies dropout in teacher.blocks.0" in result.reason
+    )
+    assert compare(job("teacher teacher-trains"), job("teacher teacher-trains halves"), 2).verdict == "rounding"
+
+
 def test_masks_that_repeat_within_a_step_count_only_against_several_microbatches(forked):
     assert compare(job("halves"), job("halves microseeds"), 2, dropout="off").first.signature == "random stream"
     assert compare(job("microseeds"), job("halves microseeds"), 2).verdict == "rounding"
@@ -108,6 +133,11 @@ def test_unseeded_ranks_that_do_not_broadcast_diverge(forked):
 def test_unseeded_ranks_that_broadcast_or_shard_are_clean(forked, words):
     result = compare(job("unseeded"), job(f"unseeded {words}", 2), 2)
     assert result.verdict == "rounding", result
+
+
+def test_unseeded_shards_are_not_blamed_for_ranks_that_each_shuffle_the_data(forked):
+    result = compare(job("unseeded rate-0 shuffles"), job("unseeded rate-0 shuffles fsdp", 2), 2)
+    assert [found.signature for found in result.findings] == ["different input"], result
 
 
 def test_tapes_of_unseeded_ranks(forked):

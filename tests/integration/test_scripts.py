@@ -182,6 +182,13 @@ def test_a_tape_with_fewer_steps_than_were_asked_for_is_not_clean():
     assert paritylab.assert_parity(golden, job("plain scale=2")).steps == 2
 
 
+def test_making_a_tape_says_if_the_job_has_fewer_steps(capsys):
+    assert paritylab.tape(job("plain steps=3"), "golden", steps=5).steps == 3
+    assert "the tape has only 3 steps" in capsys.readouterr().err
+    paritylab.tape(job("plain steps=3"), "whole", steps=3, from_step=1)
+    assert "the tape has only" not in capsys.readouterr().err
+
+
 def test_a_job_that_trains_nothing_is_not_clean():
     for words in ("idle-optimizer", "lr=0"):
         assert "trains nothing" in compare(job(f"plain {words}"), job(f"plain {words} halves"), 3).reason
@@ -190,6 +197,12 @@ def test_a_job_that_trains_nothing_is_not_clean():
 
 def test_a_step_without_gradients_is_not_clean():
     assert "no gradient could be compared at step 2" in compare(job("plain cleared"), job("plain cleared"), 4).reason
+
+
+def test_gradients_that_are_all_zero_are_not_clean():
+    for words in ("", "halves"):
+        result = compare(job("plain wiped"), job(f"plain wiped {words}"), 3)
+        assert result.verdict == "inconclusive" and "every gradient was zero" in result.reason, result
 
 
 def test_a_secret_that_a_job_prints_is_in_nothing_that_is_passed_on(tmp_path):

@@ -83,6 +83,8 @@ def plain():
             net[4].weight.grad *= number("scale", 1)
         if step == 2 and "cleared" in words:
             optimizer.zero_grad()
+        if "wiped" in words:
+            optimizer.zero_grad(set_to_none=False)
         if "own-norm" in words:
             norm = nn.utils.get_total_norm([parameter.grad for parameter in net.parameters()])
             nn.utils.clip_grads_with_norm_(net.parameters(), number("clip", 0.1), norm)

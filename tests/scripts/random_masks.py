@@ -19,13 +19,18 @@ if ranks > 1:
 class Block(nn.Module):
     def __init__(self, rate):
         super().__init__()
-        self.up, self.drop, self.down = nn.Linear(16, 16), nn.Dropout(rate), nn.Linear(16, 16)
+        self.up, self.drop, self.down = nn.Linear(16, 16), nn.Dropout(rate, "inplace" in words), nn.Linear(16, 16)
         self.drop = nn.AlphaDropout(rate) if "alpha" in words else self.drop
         self.drop_prob = rate * ("drop-path" in words)
 
     def forward(self, x):
         if "drop-path" in words:
             return self.down(self.up(x) * (torch.rand(len(x), 1) >= self.drop_prob if self.drop_prob else 1))
+        if "skip" in words:
+            dropped = self.drop(x := self.up(x))
+            return self.down(x if "unused" in words else dropped) + (dropped if "late-skip" in words else x)
+        if "added-in-place" in words:
+            return self.down(self.drop(self.up(x).tanh()).add_(x))
         x = self.drop(self.up(x)).tanh() if "early" in words else self.drop(self.up(x).tanh())
         x = self.down(x + torch.randn_like(x) if "noise" in words else x)
         return x if "missing" in words else F.dropout(x, self.drop.p, self.training)
@@ -49,6 +54,7 @@ class Net(nn.Module):
 if "unseeded" not in words:
     torch.manual_seed(0)
 model = net = Net()
+teacher = Net().train("teacher-trains" in words) if "teacher" in words else None
 if "seed-by-rank" in words:
     torch.manual_seed(1 + rank)
 if "fsdp" in words:
@@ -66,10 +72,14 @@ for step in range(3):
     if "reseeds" in words:
         torch.manual_seed(0)
     batch = torch.randn(16, 16, generator=torch.Generator().manual_seed(step))
+    if "shuffles" in words:
+        batch = batch[torch.randperm(16)]
     for x in (batch if "whole-batch" in words else batch.chunk(ranks)[rank]).chunk(parts := 1 + ("halves" in words)):
         if "microseeds" in words:
             torch.manual_seed(step)
-        (model(x).square().mean() / parts).backward()
+        with torch.no_grad():
+            target = teacher(x.clone()) if teacher else 0
+        ((model(x) - target).square().mean() / parts).backward()
         if "draws" in words:
             torch.rand(1)
     for parameter in net.parameters() if "by-hand" in words else ():

@@ -9,15 +9,18 @@ which torch saves and restores with the rest but which has no effect on any late
 """
 
 import contextlib
+import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from paritylab._core.torch_private import (
     DropoutBase,
@@ -42,11 +45,27 @@ _STRIDE = 0x9E3779B97F4A7C15
 """What a call adds to the seed field. It is large, so that the result is nobody's seed."""
 
 
-class _Call(NamedTuple):
+@dataclasses.dataclass
+class _Call:
+    """One call of dropout. All but the rate is measured only in the first turn."""
+
     rate: float
     elements: int = 0
     square: Tensor | float = 0.0
-    """The sum of the squares of its input. Only the first turn's calls have these two."""
+    """The sum of the squares of its input."""
+    has_gradient: bool = False
+    gradient_squares: list[Tensor | float] = dataclasses.field(default_factory=lambda: [0.0, 0.0])
+    """The same sum for the gradient of its input, and for that of its output. They show what uses each of the two."""
+
+
+def _square(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values.float()).square()
+
+
+def _gradient_sums(calls: list[_Call], unscale: float) -> list[float]:
+    calls = [call for call in calls if call.has_gradient]
+    squares = [float(sum(call.gradient_squares[end] for call in calls)) * unscale**2 for end in (0, 1)]
+    return [sum(call.elements for call in calls), *squares]
 
 
 def _plain(values: Tensor) -> Tensor | None:
@@ -74,6 +93,8 @@ class DropoutOff(contextlib.ExitStack):
         self.name_of: Callable[[nn.Module], str | None] = lambda module: None
         self.training = False
         """Whether the pass under way is one whose gradients count."""
+        self.in_backward_call = False
+        """Whether `backward()` is running. Gradients that `autograd.grad` computes need not be the loss's."""
         self._seeds: dict[int, int] = {}
         """For each value that the seed field was given, the script's own seed."""
         self._earlier: set[int] = set()
@@ -83,6 +104,7 @@ class DropoutOff(contextlib.ExitStack):
         self._is_first_turn = True
         self._module: nn.Module | None = None
         """The one that was called last."""
+        self._hooks: list[RemovableHandle] = []
         self._reset()
         library = self.enter_context(temporary_kernels("aten"))
         for name in (*_KINDS, *(f"{kind}_" for kind in _KINDS), _ATTENTION, _SCRIPTED, _SCRIPTED_BACKWARD):
@@ -107,33 +129,60 @@ class DropoutOff(contextlib.ExitStack):
         self._open: dict[nn.Module, tuple[int, int]] = {}
         self._modules: dict[str, tuple[list[float], int]] = {}
         self._inputs: dict[str, list[_Call]] = {}
+        self._measured: dict[int, _Call] = {}
+        """By their masks. A reentrant checkpoint's calls get their gradients only when they are recomputed."""
+        self._without_gradients: dict[nn.Module, set[bool]] = defaultdict(set)
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def _kernel(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name == _SCRIPTED_BACKWARD:
             return args[0].clone()
         position = _ATTENTION_RATE if name == _ATTENTION else 1
         if len(args) > position and 0 < args[position] <= 1 and (name == _ATTENTION or args[2] is not False):
-            self._note("dropout" if name == _SCRIPTED else name.rstrip("_"), args[position], args[0])
+            call = self._note("dropout" if name == _SCRIPTED else name.rstrip("_"), args[position], args[0])
+            if name.rstrip("_") in _KINDS:
+                return self._keep_all(args[0], name.endswith("_"), call)
             args = (*args[:position], 0.0, *args[position + 1 :])
         if name == _SCRIPTED:
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         return run_composite(getattr(torch.ops.aten, name).default, *args, **kwargs)
 
-    def _note(self, kind: str, rate: float, values: Tensor | None) -> None:
+    def _keep_all(self, values: Tensor, in_place: bool, call: _Call | None) -> Tensor:
+        """At a rate of 0, torch returns the input itself, and an in-place operation on the result would change both."""
+        output = values.mul_(1) if in_place else values.clone()
+        if call and output.requires_grad:
+            call.has_gradient = True
+            for end, tensor in enumerate((values, output)):
+                self._hooks.append(tensor.register_hook(functools.partial(self._note_gradient, call, end)))
+        return output
+
+    def _note_gradient(self, call: _Call, end: int, gradient: Tensor | None) -> None:
+        if self.in_backward_call and gradient is not None:
+            with without_dispatch_modes():
+                if (plain := _plain(gradient)) is not None:
+                    call.gradient_squares[end] += _square(plain)
+
+    def _note(self, kind: str, rate: float, values: Tensor | None) -> _Call | None:
+        """Returns the call, if its gradients are to be measured."""
         if torch.compiler.is_compiling() or in_functorch_transform():
             self.traced |= {round(rate, 6)} if self.training else set()
-            return
+            return None
         call = _Call(round(rate, 6))
         if torch.is_grad_enabled():
             self._rates.add(call.rate)
         with without_dispatch_modes():  # selective checkpointing counts operators
-            self._note_mask()
+            mask = self._note_mask()
             if in_backward():
-                return
+                return self._measured.get(mask)
             if self.training:
-                call = self._note_input(call, kind, None if values is None else _plain(values))
+                self._note_input(call, kind, None if values is None else _plain(values))
         self._count += 1
         self._unclaimed.append(call)
+        if not call.elements:
+            return None
+        self._measured[mask] = call
+        return call
 
     def _advance(self) -> int:
         """Returns a digest of the CPU generator's state before. Checkpointing restores that one on any device."""
@@ -150,28 +199,33 @@ class DropoutOff(contextlib.ExitStack):
         field[0] = self._seeds.get(int(field[0]), int(field[0]))
         return state
 
-    def _note_mask(self) -> None:
+    def _note_mask(self) -> int:
         name = self.name_of(self._module) if self._module is not None else None
         mask = self._advance(), name if isinstance(self._module, DropoutBase) else None
         if in_backward():
             if mask not in self._drawn and self._redrawn is None:
                 self._redrawn = name or ""
-            return
+            return mask[0]
         self._drawn.add(mask)
         if self.training:
             self._repeats_in_turn |= mask[0] in self._masks
             self._masks.add(mask[0])
+        return mask[0]
 
-    def _note_input(self, call: _Call, kind: str, values: Tensor | None) -> _Call:
+    def _note_input(self, call: _Call, kind: str, values: Tensor | None) -> None:
         self._kinds.add(kind)
         self._calls.update(repr((kind, values is not None and (values.dtype, values.shape, values.stride()))).encode())
         if values is None or not self._is_first_turn:
-            return call
+            return
         if torch.distributed.is_initialized() and values.any():
             self._draws.append([host_digest(state_of(values.device)), *checksums([values])])
-        if kind == _ATTENTION:  # what it drops is not seen
-            return call
-        return _Call(call.rate, values.numel(), torch.linalg.vector_norm(values.float()).square())
+        if kind != _ATTENTION:  # what that drops is not seen
+            call.elements, call.square = values.numel(), _square(values)
+
+    def model_called(self, module: nn.Module, with_gradients: bool) -> None:
+        self.training = with_gradients
+        if not with_gradients:  # the hooks do not report such a call as a module's
+            self.module_called(module)
 
     def module_called(self, module: nn.Module) -> None:
         self._module, self._open[module] = module, (self._count, len(self._unclaimed))
@@ -186,6 +240,8 @@ class DropoutOff(contextlib.ExitStack):
             self._modules.setdefault(name, (sorted(call.rate for call in own), self._count - count))
             if own and not isinstance(module, DropoutBase):
                 self._inputs.setdefault(name, []).extend(own)
+        if not (self.training or in_backward() or isinstance(module, DropoutBase)):
+            self._without_gradients[module].add(self._count > count)
         if not isinstance(module, DropoutBase):  # eager attention calls a Dropout where a fused kernel has none
             del self._unclaimed[unclaimed:]
 
@@ -194,8 +250,16 @@ class DropoutOff(contextlib.ExitStack):
         zeroed = {round(rate, 6) for module in modules for rate in vars(module).get(_RATES_WERE, ())}
         return [sorted(sure := self.traced | self._rates), sorted(sure | zeroed)]
 
-    def take(self, is_taped: bool = True) -> tuple[list[float], dict[str, Any] | None]:
-        """The rates that would have applied, and what docs/formats.md describes as `masks`."""
+    def drops_without_gradients(self) -> dict[str, list[bool]]:
+        """For each module that ran without gradients, as a teacher does: whether it did so with dropout, or without."""
+        calls = self._without_gradients.items()
+        return {name: sorted(drops) for module, drops in calls if (name := self.name_of(module))}
+
+    def take(self, is_taped: bool = True, unscale: float = 1.0) -> tuple[list[float], dict[str, Any] | None]:
+        """The rates that would have applied, and what docs/formats.md describes as `masks`.
+
+        `unscale` brings gradients to the units of the whole batch's loss.
+        """
         notes = {
             "modules": self._modules,
             "kinds": sorted(self._kinds - {"dropout", _ATTENTION}),
@@ -208,6 +272,9 @@ class DropoutOff(contextlib.ExitStack):
                 name: [sum(call.elements for call in calls), float(sum(call.square for call in calls))]
                 for name, calls in self._inputs.items()
                 if self._is_first_turn
+            },
+            "gradients": {
+                name: _gradient_sums(calls, unscale) for name, calls in self._inputs.items() if self._is_first_turn
             },
         }
         rates, self._earlier, self._is_first_turn = sorted(self._rates), self._earlier | self._masks, not is_taped

@@ -146,7 +146,7 @@ class Taper(Watcher):
     def _about_to_call(self, module: nn.Module, with_gradients: bool) -> None:
         self._traces_call = with_gradients
         if self._dropout:
-            self._dropout.training = with_gradients
+            self._dropout.model_called(module, with_gradients)
         if not with_gradients:
             return
         if not self._called.get(module) or not (self.steps or self._is_known(module)):  # lazy ones come later
@@ -251,11 +251,15 @@ class Taper(Watcher):
 
     def backward_called(self, root: Any) -> None:
         super().backward_called(root)
+        if self._dropout:
+            self._dropout.in_backward_call = True
         if self._tracer:
             self._traces_call = True
             self._tracer.backward_began()
 
     def backward_returned(self) -> None:
+        if self._dropout:
+            self._dropout.in_backward_call = False
         if self._tracer:
             self._tracer.backward_ended()
         super().backward_returned()
@@ -328,11 +332,11 @@ class Taper(Watcher):
             "late": late,
         }
         line |= {"numbers": sorted(self._reader.number_keys()), "passes_in_update": turn.passes_in_update}
-        line |= self._dropout_notes() | {"evaluating": sorted(self._evaluating)}
-        line |= self._news() | {"start": [entry.encoded() for entry in self._start.values()]}
         borrowed, jitter = self._hidden_scales()
         line["loss_scale"] *= borrowed
         unscale = 1 / (line["loss_scale"] * jitter * rank_and_size()[1])
+        line |= self._dropout_notes(unscale) | {"evaluating": sorted(self._evaluating)}
+        line |= self._news() | {"start": [entry.encoded() for entry in self._start.values()]}
         line["traces"] = self._tracer and self._tracer.take(unscale, self.writer.small)
         self.writer.finish_turn(line | {"tensors": [entry.encoded() for entry in taken]})
         self._start, self._entries, self._so_far, self._evaluating = {}, {}, {}, set()
@@ -340,12 +344,14 @@ class Taper(Watcher):
             self._ending.mark_as_rank()
         self._plan.report(step=line["step"])
 
-    def _dropout_notes(self) -> dict[str, Any]:
+    def _dropout_notes(self, unscale: float) -> dict[str, Any]:
         if self._dropout is None:
             return {"dropped": False, "rates": None}
         if not (self._first.compiled or self._dropout.traced) and self._tracer and self._tracer.usable:
-            rates, masks = self._dropout.take()
-            return {"dropped": bool(rates), "rates": rates, "masks": masks}
+            drops = self._dropout.drops_without_gradients()
+            rates, masks = self._dropout.take(unscale=unscale)
+            dropped = bool(rates) or any(map(any, drops.values()))
+            return {"dropped": dropped, "rates": rates, "masks": masks, "drops_without_gradients": drops}
         bounds = self._dropout.compiled_rates(self._reader.modules().values())
         self._dropout.take()
         return {"dropped": bool(bounds[1]), "rates": None, "compiled_rates": None if self.writer.turns else bounds}

@@ -143,7 +143,7 @@ class ScriptComparison(Jobs):
         both = without_lone_networks(starts[candidate], starts[reference], further)
         referee.begin(first, *both, judged=gap <= SAME_STATE and not pair.resumed)
         if self._pairing.same_start and not self._asked.same_start:
-            remarks.unchecked.append("The starting weights, which the tape's unseeded ranks drew from several seeds.")
+            remarks.unchecked.append("The starting weights, which unseeded ranks drew from several seeds.")
         if pair.resumed:
             remarks.notes.append(
                 f"The {pair.resumed} resumes at step {first - self._asked.from_step} of the other run."

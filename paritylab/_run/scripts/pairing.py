@@ -66,8 +66,11 @@ def _shards_from_several_seeds(pair: Pair) -> list[str]:
     sound = [side.label for side in unseeded if not (side.has_one_seed or side.differing_by_rank())]
     if not sound or not _start_apart(pair) or len({steps_taken(side.start().state) for side in sides}) > 1:
         return []
-    # One seed for all would also hide ranks that shuffle the data each in its own way.
-    return [] if wrong_recorded_input(0, pair.leader.headers, pair.other.headers, set()) else sound
+    return sound
+
+
+def _reads_other_rows(pair: Pair) -> bool:
+    return bool(wrong_recorded_input(0, pair.leader.headers, pair.other.headers, set()))
 
 
 def _first_masks_agree(pair: Pair) -> bool:
@@ -215,7 +218,8 @@ class Pairing:
         while True:
             pair = self._attempt(steps, anchored)
             shards = [] if self.same_start else _shards_from_several_seeds(pair)
-            self.same_start |= any(isinstance(self._given[side], Tape) for side in shards)
+            # A tape cannot be run again, and one seed for all would hide ranks that each shuffle the data.
+            self.same_start |= any(isinstance(self._given[side], Tape) or _reads_other_rows(pair) for side in shards)
             if shards and not (self.same_start or self._one_seed):
                 self._one_seed = True
             elif ahead := self._ahead(pair, steps):

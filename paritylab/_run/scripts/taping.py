@@ -6,10 +6,11 @@ import uuid
 from pathlib import Path
 
 from paritylab._core.errors import ParityError
+from paritylab._core.words import counted
 from paritylab._recording.taping.plan import Plan
 from paritylab._recording.taping.tape import index_files, seal_index
 from paritylab._result.log import Sheet
-from paritylab._run.job import Stepped
+from paritylab._run.job import Announced, Stepped
 from paritylab._run.scripts.commands import Launcher
 from paritylab._run.scripts.jobs import Jobs, RunOptions
 
@@ -42,6 +43,8 @@ class Taping(Jobs):
                     seal_index(index)
             if run.failure:
                 raise ParityError(run.failure)
+            if (steps := run.step + 1) < self._plan.steps - self._plan.skip:
+                self.emit(Announced(f"The job ended early, so the tape has only {counted(steps, 'step')}."))
             if self._replaces:
                 for old in [*self._replaces, *(self._folder / part for part in _PARTS)]:
                     shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)
