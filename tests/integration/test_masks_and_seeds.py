@@ -100,9 +100,16 @@ def test_a_wrong_recomputation_of_a_module_that_drops_by_itself(forked):
     assert result.first.signature == "recomputed differently"
 
 
+@pytest.mark.parametrize(("words", "rates"), [("rate-set-to-0", "0.1, and"), ("rate-set-higher", "0.1 and 0.5, and")])
+def test_a_rate_that_is_set_after_the_module_was_built_is_the_one_that_is_judged(forked, words, rates):
+    result = compare(job("drop-path"), job(f"drop-path halves {words}"), 2)
+    assert [found.signature for found in result.findings] == ["different setting"] and rates in result.first.cause
+
+
 def test_a_compiled_models_rates_are_judged(forked):
     golden = paritylab.tape(job(), "golden", 2)
-    assert compare(golden, job("compiled")).ok
+    result = compare(golden, job("compiled"))
+    assert result.ok and "Where a compiled model applies dropout" in " ".join(result.not_checked)
     assert "at a rate of 0, and the reference of 0.1 and 0.3" in compare(golden, job("compiled rate-0")).first.cause
 
 

@@ -63,6 +63,8 @@ if "fsdp" in words:
     fully_shard(net)
 elif ranks > 1 and "by-hand" not in words:
     model = nn.parallel.DistributedDataParallel(net)
+if "rate-set-to-0" in words or "rate-set-higher" in words:
+    net.blocks[1].drop_prob = 0.5 * ("rate-set-higher" in words)
 if "block-in-eval" in words:
     net.blocks[1].eval()
 if "compiled" in words:

@@ -11,6 +11,7 @@ which torch saves and restores with the rest but which has no effect on any late
 import contextlib
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -40,7 +41,8 @@ _ATTENTION, _ATTENTION_RATE = "scaled_dot_product_attention", 4
 _SCRIPTED, _SCRIPTED_BACKWARD = "native_dropout", "native_dropout_backward"
 """What TorchScript turns dropout into, once it has optimised a graph."""
 _DEVICES = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
-_RATES_WERE = "_paritylab_rates"
+_RATES_WERE, _ZEROED = "_paritylab_rates", -0.0
+"""A module's rate is replaced by -0.0, which acts as 0 but can be told from a 0 that the script sets later."""
 _STRIDE = 0x9E3779B97F4A7C15
 """What a call adds to the seed field. It is large, so that the result is nobody's seed."""
 
@@ -74,15 +76,22 @@ def _plain(values: Tensor) -> Tensor | None:
     return values if type(values) is Tensor and values.layout == torch.strided and not values.is_nested else None
 
 
-def _zero_rates(parent: nn.Module, name: str, child: Any) -> None:
-    """Of modules that drop inside a kernel, or drop whole branches."""
-    if child is None:
-        return
-    rates = ["dropout"] * isinstance(child, nn.RNNBase) + ["p"] * (type(child).__name__ == "StochasticDepth")
-    own = vars(child)
-    for rate in [*rates, "drop_prob", "attention_dropout"]:
-        if isinstance(own.get(rate), float) and own[rate]:
-            own[_RATES_WERE], own[rate] = (*own.get(_RATES_WERE, ()), own[rate]), 0.0
+def _zero_rates(module: nn.Module) -> list[float]:
+    """For a module that drops inside a kernel, or drops whole branches. Returns the rates that the script last set."""
+    names = ["dropout"] * isinstance(module, nn.RNNBase) + ["p"] * (type(module).__name__ == "StochasticDepth")
+    own = vars(module)
+    names = [name for name in (*names, "drop_prob", "attention_dropout") if isinstance(own.get(name), float)]
+    for name in filter(own.get, names):
+        own[_RATES_WERE], own[name] = own.get(_RATES_WERE, {}) | {name: own[name]}, _ZEROED
+    return [
+        rate for name, rate in own.get(_RATES_WERE, {}).items() if name in names and math.copysign(1, own[name]) < 0
+    ]
+
+
+def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A compiled model's calls are not seen, so rates are also zeroed as it is built."""
+    if child is not None:
+        _zero_rates(child)
 
 
 class DropoutOff(contextlib.ExitStack):
@@ -110,7 +119,7 @@ class DropoutOff(contextlib.ExitStack):
         for name in (*_KINDS, *(f"{kind}_" for kind in _KINDS), _ATTENTION, _SCRIPTED, _SCRIPTED_BACKWARD):
             for device in _DEVICES:
                 library.impl(name, without_compiler(functools.partial(self._kernel, name)), f"Autograd{device}")
-        self.callback(register_module_module_registration_hook(_zero_rates).remove)
+        self.callback(register_module_module_registration_hook(_registered).remove)
         self.callback(setattr, torch, "initial_seed", initial_seed := torch.initial_seed)
         torch.initial_seed = functools.wraps(initial_seed)(lambda: self._seeds.get(seed := initial_seed(), seed))
 
@@ -229,7 +238,7 @@ class DropoutOff(contextlib.ExitStack):
 
     def module_called(self, module: nn.Module) -> None:
         self._module, self._open[module] = module, (self._count, len(self._unclaimed))
-        for rate in vars(module).get(_RATES_WERE, ()) if module.training else ():
+        for rate in _zero_rates(module) if module.training else ():
             self._note("dropout", rate, None)
 
     def module_returned(self, module: nn.Module) -> None:
@@ -247,7 +256,7 @@ class DropoutOff(contextlib.ExitStack):
 
     def compiled_rates(self, modules: Iterable[nn.Module]) -> list[list[float]]:
         """Those that a compiled model surely asks for, and those that it may: its modules' calls are not seen."""
-        zeroed = {round(rate, 6) for module in modules for rate in vars(module).get(_RATES_WERE, ())}
+        zeroed = {round(rate, 6) for module in modules for rate in _zero_rates(module)}
         return [sorted(sure := self.traced | self._rates), sorted(sure | zeroed)]
 
     def drops_without_gradients(self) -> dict[str, list[bool]]:

@@ -38,7 +38,7 @@ class Caveats:
         self._leader = reference if candidate.leader else candidate
         self._told: set[str] = set()
         self._steps = 0
-        self._dropped = self._trained = False
+        self._dropped = self._trained = self._compiled = False
 
     def add_to(self, record: StepRecord) -> None:
         self._steps += 1
@@ -105,6 +105,7 @@ class Caveats:
     def _judge_dropout(self, record: StepRecord) -> None:
         headers = [side.headers for side in self._sides]
         self._dropped |= any(rank["dropped"] for side in headers for rank in side)
+        self._compiled |= any(rank.get("compiled_rates") for side in headers for rank in side)
         for found in [*dropout_findings(record.step, *headers), *self._pending]:
             if found.signature not in self._told:
                 self._told.add(found.signature)
@@ -143,6 +144,8 @@ class Caveats:
             why = "as asked" if dropout == "off" else "since the sides may not draw the same masks"
             remarks.notes.append(f"Dropout was turned off on both sides, {why}.")
             remarks.unchecked.append("Dropout, which was turned off.")
+            if self._compiled:
+                remarks.unchecked.append("Where a compiled model applies dropout. Check it once without torch.compile.")
         if self._steps and not self._trained and self._is_warming_up():
             remarks.unchecked.append("Any update, since no parameter changed in the first step. Ask for more steps.")
         elif self._steps and not self._trained:
