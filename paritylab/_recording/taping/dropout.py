@@ -247,7 +247,7 @@ class DropoutOff(contextlib.ExitStack):
         own = self._unclaimed[unclaimed:]
         if self.training and not in_backward() and (name := self.name_of(module)):
             self._modules.setdefault(name, (sorted(call.rate for call in own), self._count - count))
-            if own and not isinstance(module, DropoutBase):
+            if own and self._is_first_turn and not isinstance(module, DropoutBase):
                 self._inputs.setdefault(name, []).extend(own)
         if not (self.training or in_backward() or isinstance(module, DropoutBase)):
             self._without_gradients[module].add(self._count > count)
@@ -280,11 +280,8 @@ class DropoutOff(contextlib.ExitStack):
             "inputs": {
                 name: [sum(call.elements for call in calls), float(sum(call.square for call in calls))]
                 for name, calls in self._inputs.items()
-                if self._is_first_turn
             },
-            "gradients": {
-                name: _gradient_sums(calls, unscale) for name, calls in self._inputs.items() if self._is_first_turn
-            },
+            "gradients": {name: _gradient_sums(calls, unscale) for name, calls in self._inputs.items()},
         }
         rates, self._earlier, self._is_first_turn = sorted(self._rates), self._earlier | self._masks, not is_taped
         self._reset()

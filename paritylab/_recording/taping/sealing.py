@@ -4,6 +4,7 @@ Each rank's index ends in two lines: the checksums of that rank's other files, a
 They are added once the job has ended, by the process that started it.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,15 +13,10 @@ import xxhash
 
 from paritylab._core.errors import FormatError
 
-_BLOCK = 2**24
-
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _last_line(before: bytes) -> bytes:

@@ -121,9 +121,10 @@ class JobRun:
         """The job was about to write for real, or to train unwatched."""
         if stops := self.said("stopped"):
             return stops[0]["stopped"]
-        # Once ranks are being taped, a further Python is a helper of theirs.
+        if self.said("rank"):  # once ranks are being taped, a further Python is a helper of theirs
+            return ""
         watched = {message["watches"] for message in self.said("watches")}
-        loading = [message["loads_torch"] for message in self.said("loads_torch") if not self.said("rank")]
+        loading = [message["loads_torch"] for message in self.said("loads_torch")]
         return next(filter(None, (_why_unwatched(process) for process in loading if process not in watched)), "")
 
     def _exit_failure(self, status: int, ends: list[dict[str, Any]]) -> str:
