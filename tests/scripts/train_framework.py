@@ -94,3 +94,6 @@ def accelerate_loop():
 trained = {"trainer": lora_trainer, "lightning": lightning_trainer, "accelerate": accelerate_loop}[framework]()
 if os.environ.get("RANK", "0") == "0":
     print("bits", hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in trained.parameters())).hexdigest())
+if torch.distributed.is_initialized():  # a gloo thread that still runs as Python exits can abort the process
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
