@@ -3,6 +3,9 @@
 import errno
 import os
 import shutil
+import signal
+
+_CHUNK_BYTES = 1 << 26
 
 
 def copy(source: str, target: str, with_content: bool) -> None:
@@ -28,6 +31,8 @@ def _copy_data(old: int, new: int) -> None:
                 return
             raise
         hole = os.lseek(old, done, os.SEEK_HOLE)
-        while done < hole and (sent := os.sendfile(new, old, done, hole - done)):
+        while done < hole and (sent := os.sendfile(new, old, done, min(hole - done, _CHUNK_BYTES))):
+            if signal.SIGTERM in signal.sigpending():  # Ctrl-C must not wait for the copy of a large checkpoint
+                raise InterruptedError(errno.EINTR, os.strerror(errno.EINTR))
             done += sent
         done = hole

@@ -5,7 +5,6 @@ import ctypes
 import fcntl
 import os
 import re
-import signal
 import stat
 import struct
 from collections.abc import Callable, Collection
@@ -65,19 +64,17 @@ class Readers:
     def _watch(self, real: str, events: int) -> int:
         if self._inotify < 0:
             self._inotify = checked(libc.inotify_init1(os.O_CLOEXEC))
-            signal.signal(signal.SIGIO, self._notified)
             fcntl.fcntl(self._inotify, fcntl.F_SETOWN, os.getpid())
             fcntl.fcntl(self._inotify, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
         return checked(libc.inotify_add_watch(self._inotify, os.fsencode(real), ctypes.c_uint32(events)))
 
-    def _notified(self, *_: object) -> None:
-        """One queue has both kinds of event, so their order is that of the job's reads and writes."""
+    def check_stale_reads(self) -> None:
+        """Call it on SIGIO. One queue has both kinds of event, so their order is that of the job's reads and writes."""
         with contextlib.suppress(BlockingIOError):
             for watch, event, _cookie, _length in struct.iter_unpack("iIII", os.read(self._inotify, 1 << 16)):
                 if event & _IN_MODIFY:
                     self._outdated.update([self._originals[watch]])
                 elif event & _IN_ACCESS and (seen := self._outdated.get(watch)):
-                    signal.signal(signal.SIGIO, signal.SIG_IGN)
                     _stop(f"It changed {seen}, and then read it through a handle that it had opened before")
 
 

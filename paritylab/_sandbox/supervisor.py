@@ -1,6 +1,9 @@
 """The process that starts a job in a private view, serves its system calls, and ends all of it.
 
 No process of the job outlives the supervisor: the kernel kills them even if the supervisor itself gets SIGKILL.
+
+The supervisor has no signal handlers. It blocks its signals, and takes them between two events of the job. A Python
+handler would miss a signal that arrives just before a blocking call, and could interrupt the bookkeeping of threads.
 """
 
 import contextlib
@@ -10,7 +13,7 @@ import os
 import signal
 import sys
 import traceback
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from . import syscalls
 from .calls import Calls
@@ -23,6 +26,8 @@ _OPTIONS = 0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 """PTRACE_O_TRACESYSGOOD, TRACEFORK, TRACEVFORK, TRACECLONE, TRACEEXEC, TRACESECCOMP and EXITKILL."""
 _EXEC, _SECCOMP, _GROUP_STOP, _CALL_ENDED = 4, 7, 128, signal.SIGTRAP | 0x80
 _ALL_THREADS, _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 0x40000000, 1, 36
+_SIGNALS = (signal.SIGTERM, signal.SIGIO)
+"""The order to end the job, and inotify's news for `Readers`."""
 _NO_TRACING = (
     "paritylab keeps a job's writes private by tracing it, and this machine does not allow that ({}). It needs Linux "
     "4.17 or newer on x86_64 or aarch64, with kernel.yama.ptrace_scope at 0 or 1, and must not itself run under "
@@ -52,25 +57,19 @@ class _Ended(BaseException):
     """The supervisor was told to end the job."""
 
 
-def _end(number: int, frame: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise _Ended
-
-
 class _Supervisor:
     def __init__(self, sandbox: Sandbox) -> None:
         self._threads: dict[int, Tracee] = {}
         self._ranks = Ranks(os.path.dirname(sandbox.pipe), self._threads)
         view = View(*sandbox[:4])
-        readers = Readers(view, self._threads, self._ranks, sandbox.report, sandbox.since)
-        self._calls = Calls(view, readers, self._ranks)
+        self._readers = Readers(view, self._threads, self._ranks, sandbox.report, sandbox.since)
+        self._calls = Calls(view, self._readers, self._ranks)
 
     def serve(self, job: int) -> int:
         """Until the job's first process ends. Returns its exit code, or minus the signal that killed it."""
         self._threads[job] = Tracee(job)
         while True:
-            news = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | _ALL_THREADS)
-            assert news is not None
+            news = self._next_event()
             if news.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED) and news.si_pid != job:
                 self._ranks.exited(news.si_pid, news.si_status * (1 if news.si_code == os.CLD_EXITED else -1))
             thread, status = os.waitpid(news.si_pid, _ALL_THREADS)
@@ -81,6 +80,18 @@ class _Supervisor:
             self._threads.pop(thread, None)
             if thread == job:
                 return os.waitstatus_to_exitcode(status) or self._ranks.failure
+
+    def _next_event(self) -> os.waitid_result:
+        """Waits until a thread has stopped or exited. Signals that came before that are acted on first."""
+        while True:
+            news = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | os.WNOHANG | _ALL_THREADS)
+            sent = signal.sigtimedwait(_SIGNALS, 0) if news else signal.sigwaitinfo((*_SIGNALS, signal.SIGCHLD))
+            if sent and sent.si_signo == signal.SIGTERM:
+                raise _Ended
+            if sent and sent.si_signo == signal.SIGIO:
+                self._readers.check_stale_reads()
+            if news:
+                return news
 
     def _resume(self, thread: int, sent: int, event: int) -> None:
         if event == _EXEC or thread not in self._threads:
@@ -116,6 +127,8 @@ def _fork_traced(sandbox: Sandbox) -> int:
     sandbox.report(started=True)  # this fails if paritylab has died already
     waiting, release = os.pipe()
     if job := os.fork():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the kernel sends none to a process that ignores it
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*_SIGNALS, signal.SIGCHLD))
         os.close(waiting)
         with open(release, "wb") as pipe:
             try:
@@ -143,9 +156,7 @@ def enter(sandbox: Sandbox) -> None:
     try:
         if not (job := _fork_traced(sandbox)):
             return
-        signal.signal(signal.SIGTERM, _end)
         code = supervisor.serve(job)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     except TrainingOver as over:
         code = over.code
         sandbox.report(ended_before=over.action)
@@ -155,7 +166,6 @@ def enter(sandbox: Sandbox) -> None:
         pass
     except Exception:
         traceback.print_exc()
-    signal.signal(signal.SIGIO, signal.SIG_IGN)
     supervisor.kill_all()
     if code < 0:
         sandbox.report(killed_by=-code)

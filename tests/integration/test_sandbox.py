@@ -208,3 +208,19 @@ def test_no_process_outlives_a_supervisor_that_is_killed(work):
     with subprocess.Popen([*command, "setsid sleep 600 & echo $PPID; wait"], stdout=subprocess.PIPE, cwd=work) as outer:
         os.kill(int(outer.stdout.readline()), 9)
         assert outer.communicate(timeout=60)[0] == b""  # which ends only once `sleep` has closed the pipe
+
+
+def test_one_sigterm_ends_a_job_whenever_it_arrives(tmp_path):
+    assert run(sys.executable, "-S", SCRIPTS / "ending_at_random.py", tmp_path, 1000).stdout == "1000\n"
+
+
+def test_a_pending_sigterm_ends_the_copy_of_a_file(work):
+    program = f"""
+        import signal, sys
+        sys.path.append({str(ROOT / "paritylab")!r})
+        from _sandbox.copying import copy
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        signal.raise_signal(signal.SIGTERM)
+        copy("f", "copy", with_content=True)
+    """
+    assert "InterruptedError" in run(sys.executable, "-c", textwrap.dedent(program), cwd=work, expect=1).stderr

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 from cases.forked import forked_jobs
-from helpers import ROOT
+from helpers import ROOT, run
 
 from paritylab import RunError, Script, compare
 
@@ -65,6 +65,19 @@ def test_a_hang_ends_the_job_with_all_that_it_started():
     ):
         compare(job("plain"), job("plain hang"), 6, timeout=6, keep_files="kept")
     assert not survivors()
+
+
+def test_a_supervisor_that_does_not_answer_is_killed():
+    with pytest.raises(RunError, match=r"candidate failed at step \d\. It has finished no step"):
+        compare(job("plain"), job("plain freeze"), 6, timeout=6, keep_files="kept")
+    psutil.wait_procs(survivors(), 30)  # the kernel ends the job just after its supervisor
+    assert not survivors()
+
+
+def test_a_check_that_was_started_with_signals_ignored_still_ends_its_jobs():
+    command = shlex.join([sys.executable, str(HABITS), "plain"])
+    check = ["env", "--ignore-signal=TERM,CHLD", sys.executable, "-m", "paritylab", "check", command, command]
+    assert "identical" in run(*check, "--steps=2", timeout=200).stdout.lower()
 
 
 def test_a_job_that_never_steps_says_why():

@@ -57,6 +57,9 @@ def misbehave(step):
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
         print(f"waiting for a lock, in {os.getpid()} {child.pid}", flush=True)
         time.sleep(600)
+    if step == 3 and "freeze" in words:
+        print(f"stopping the supervisor, in {os.getpid()} {os.getppid()}", flush=True)
+        os.kill(os.getppid(), signal.SIGSTOP)
     if step == 3 and "full" in words:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

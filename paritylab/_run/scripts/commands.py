@@ -20,7 +20,11 @@ class Process(Protocol):
 
     def poll(self) -> int | None: ...
 
-    def terminate(self) -> None: ...
+    def terminate(self) -> None:
+        """It kills the job's processes, and exits once they are gone."""
+
+    def kill(self) -> None:
+        """The kernel kills the job's processes too, but they may take a moment longer to go."""
 
 
 class Launcher(Protocol):

@@ -157,8 +157,10 @@ class JobRun:
         if self.ended:
             return
         self.ended, self.failure = True, redacted(failure, self._launcher.secrets, is_prose=True)
-        self._process.terminate()
+        deadline = time.monotonic() + self._timeout
         while self._process.poll() is None:
+            # SIGTERM is repeated, since a supervisor that is still starting may ignore it, as its parent does.
+            (self._process.terminate if time.monotonic() < deadline else self._process.kill)()
             self._listen(0.005)
         self._listen(0)
         self._close()

@@ -1,0 +1,40 @@
+"""Ends many forking jobs, each at a random moment: `ending_at_random.py SCRATCH COUNT`. Prints how many ended."""
+
+import multiprocessing
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "paritylab"))  # without importing torch
+from _sandbox.supervisor import Sandbox, enter
+
+scratch, fork = Path(sys.argv[1]), multiprocessing.get_context("fork")
+(scratch / "root").mkdir(parents=True)
+os.mkfifo(scratch / "pipe")
+pipe = os.open(scratch / "pipe", os.O_RDWR)
+sandbox = Sandbox({"/": str(scratch / "root")}, [str(scratch)], [], [], str(scratch / "pipe"), time.time_ns())
+reading, writing = os.pipe()
+
+
+def job():
+    enter(sandbox)
+    os.write(writing, b"!")
+    for _ in range(3):
+        os.fork()
+    time.sleep(600)
+
+
+ended = 0
+while ended < int(sys.argv[2]):
+    (supervisor := fork.Process(target=job)).start()
+    os.read(reading, 1), os.read(pipe, 2**16)
+    time.sleep(random.uniform(0, 0.002))
+    supervisor.terminate()
+    supervisor.join(60)
+    if supervisor.is_alive():
+        supervisor.kill()
+        break
+    ended += 1
+print(ended)
