@@ -2,6 +2,7 @@
 
 python benchmarks/scorecard.py     # everything; about an hour on 2 cores
 python benchmarks/scorecard.py --families mlp --only bf16
+python benchmarks/scorecard.py --seed 2030 --every 5 --verdicts benchmarks/verdicts.csv     # what has changed?
 """
 
 import argparse
@@ -9,6 +10,7 @@ import itertools
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -51,6 +53,12 @@ def found_as_planted(result, planted):
     )
 
 
+def outcome_of(result):
+    """What a refactoring must not change: the verdict, and the step, tensor and signature of each finding."""
+    findings = [f"step {one.step} {one.phase} {one.tensor} ({one.signature})" for one in result.findings]
+    return {"summary": result.summary, "outcome": "; ".join([result.verdict, *findings])}
+
+
 def score_fault(fault, bed):
     planted = fault.plant(bed)
     result, alarms = run(planted.reference, planted.candidate, ONSET + 3)
@@ -60,7 +68,8 @@ def score_fault(fault, bed):
     )
     summary = " Then ".join([result.summary, *map(str, result.findings[1:])])
     scores = {"paritylab": result.first is not None, "exact": exact, "signature": named}
-    return {"as expected": exact and named and len(result.findings) == 1, "summary": summary, **scores, **alarms}
+    expected = exact and named and len(result.findings) == 1
+    return {"as expected": expected, **outcome_of(result), "summary": summary, **scores, **alarms}
 
 
 def score_healthy(healthy, bed, most_steps=None):
@@ -68,7 +77,7 @@ def score_healthy(healthy, bed, most_steps=None):
     unequal = result.table.query("drift > 0").step.nunique()
     scores = {"paritylab": result.verdict == "diverged", "inconclusive": result.verdict == "inconclusive"}
     counts = {"steps": unequal, "half": healthy.half, "kinks": bed.family.kinks}
-    return {"as expected": result.ok, "summary": result.summary, **scores, **counts, **alarms}
+    return {"as expected": result.ok, **outcome_of(result), **scores, **counts, **alarms}
 
 
 def score_recorded(kind, case, bed):
@@ -79,7 +88,7 @@ def score_recorded(kind, case, bed):
     else:
         result = diff_of(*case.pair(bed), min(case.steps, RECORDED_STEPS))
         scores = {"as expected": result.ok, "recorded inconclusive": result.verdict == "inconclusive"}
-    return {"summary": result.summary, "recorded": result.first is not None, **scores}
+    return {**outcome_of(result), "recorded": result.first is not None, **scores}
 
 
 def score_scripted(kind, case, bed):
@@ -93,7 +102,7 @@ def score_scripted(kind, case, bed):
         result = check_of(*case.pair(bed), min(case.steps, RECORDED_STEPS))
         scores = {"as expected": result.ok, "scripts inconclusive": result.verdict == "inconclusive"}
     return {
-        "summary": result.summary,
+        **outcome_of(result),
         "scripts": result.first is not None,
         "runs": result.environment["runs"],
         **scores,
@@ -117,7 +126,13 @@ def label(kind, case, bed):
 
 def score(trial, modes):
     kind, case, bed = trial
-    row = {"kind": kind, "case": case.name, "family": bed.family.name, "held out": bed.family.held_out}
+    row = {
+        "trial": label(*trial),
+        "kind": kind,
+        "case": case.name,
+        "family": bed.family.name,
+        "held out": bed.family.held_out,
+    }
     row |= {"precision": bed.precision, "optimizer": bed.optimizer, "seed": bed.seed}
     for mode in modes:
         try:
@@ -129,7 +144,7 @@ def score(trial, modes):
             )
         except paritylab.ParityError as error:
             scores = {"as expected": False, "summary": f"Error: {str(error)[-400:]}", "error": True}
-        row[f"{mode} summary"] = scores.pop("summary")
+        row[f"{mode} summary"], row[f"{mode} outcome"] = scores.pop("summary"), scores.pop("outcome", "error")
         if not scores.pop("as expected"):
             print(f"{mode} {label(*trial)}\n    {row[f'{mode} summary']}", flush=True)
         row |= scores
@@ -170,6 +185,19 @@ def report(table):
     )
 
 
+def compare_verdicts(table, modes, path):
+    """Print each outcome that differs from the one saved in `path`, or save them if there is no such file."""
+    now = table.set_index("trial")[[f"{mode} outcome" for mode in modes]]
+    if not path.exists():
+        now.to_csv(path)
+        return
+    both = pd.concat({"saved": pd.read_csv(path, index_col="trial").stack(), "now": now.stack()}, axis=1).dropna()
+    changed = both[both.saved != both.now]
+    print(f"\n{len(changed)} of {len(both)} outcomes differ from those in {path}")
+    for (trial, mode), row in changed.iterrows():
+        print(f"{trial}, {mode}\n    saved: {row.saved}\n    now:   {row.now}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=2000)
@@ -179,6 +207,7 @@ def main():
     parser.add_argument("--every", type=int, default=1, help="run only every nth trial")
     parser.add_argument("--jobs", type=int, default=2, help="comparisons at a time")
     parser.add_argument("--csv", help="write a row for each trial to this file")
+    parser.add_argument("--verdicts", type=Path, help="compare the outcomes with this file, or create it")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -194,6 +223,8 @@ def main():
         if len(rows):
             print(f"\n{title}")
             report(rows)
+    if options.verdicts:
+        compare_verdicts(table, options.modes, options.verdicts)
 
 
 if __name__ == "__main__":
