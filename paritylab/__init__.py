@@ -1,49 +1,30 @@
 """Find out whether a wrapped PyTorch run differs from its reference by rounding or by a bug."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from paritylab import engines, examples
-from paritylab._api.comparison import assert_parity, compare, start
-from paritylab._api.diffing import diff
-from paritylab._api.recording import record
-from paritylab._api.result import Result, load
-from paritylab._api.run import Run
-from paritylab._api.scripts import tape
-from paritylab._api.sweeping import sweep
-from paritylab._core.errors import FormatError, ParityError, RecipeError, RunError
-from paritylab._core.version import __version__
-from paritylab._diagnose.finding import Finding
-from paritylab._notebook.entry import lab
-from paritylab._result.tolerance import Tolerance
-from paritylab.recipe import Hooks, Recipe, Resume
-from paritylab.script import Script
+if TYPE_CHECKING:
+    from paritylab._public import *  # noqa: F403
 
-__all__ = [
-    "Finding",
-    "FormatError",
-    "Hooks",
-    "ParityError",
-    "Recipe",
-    "RecipeError",
-    "Result",
-    "Resume",
-    "Run",
-    "RunError",
-    "Script",
-    "Tolerance",
-    "__version__",
-    "assert_parity",
-    "compare",
-    "diff",
-    "engines",
-    "examples",
-    "lab",
-    "load",
-    "record",
-    "start",
-    "sweep",
-    "tape",
-]
+# A watched job starts its hooks once torch is imported. That must not happen halfway through one of our own modules.
+importlib.import_module("torch")
+
+
+def __getattr__(name: str) -> Any:
+    """The public names are loaded on first use, so that a watched job imports only what `_instrument` needs."""
+    if name in ("engines", "examples", "recipe", "script"):
+        return importlib.import_module(f"paritylab.{name}")
+    if name.startswith("_") and name not in ("__all__", "__version__"):
+        raise AttributeError(f"module 'paritylab' has no attribute {name!r}")
+    public = importlib.import_module("paritylab._public")
+    globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
+    if name not in globals():
+        raise AttributeError(f"module 'paritylab' has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __getattr__("__all__")
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -30,7 +30,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import paritylab
 from paritylab._core.world import World
-from paritylab._run import placement
+from paritylab._launch import placement
 
 KIND = "sim"
 LABEL = "The device was SIMULATED on the CPU: this run says nothing of real kernels, streams or NCCL."

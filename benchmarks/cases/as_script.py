@@ -10,15 +10,15 @@ from pathlib import Path
 from cases.forked import Forked, use_server
 from paritylab._api.scripts import launch_jobs, recipe_job
 from paritylab._api.settings import Settings
+from paritylab._backends.in_process.feed import Batches, Feed
+from paritylab._backends.in_process.recipe_side import RecipeSide
+from paritylab._backends.in_process.trainer import group_size
+from paritylab._backends.jobs.solo import SIDE, RecipeCommand, run_ranks
 from paritylab._core.world import World
-from paritylab._recording.taping.starting import start_from_environment
+from paritylab._instrument.starting import start_taping
+from paritylab._launch.worker import configured, join_group
 from paritylab._result import About
-from paritylab._run.scripts.solo import SIDE, RecipeCommand, run_ranks
-from paritylab._run.worker import configured, join_group
 from paritylab._sandbox.supervisor import enter
-from paritylab._sides.feed import Batches, Feed
-from paritylab._sides.recipe_side import RecipeSide
-from paritylab._sides.trainer import group_size
 
 use_server("cases.faults")
 _SPARE_STEPS = 20
@@ -39,12 +39,12 @@ def _rank(job, rank, scratch):
                     side.trainer.own_backward(step, feed.fetch(step), traced=False)
                     side.trainer.own_update(step)
 
-        watcher = None if resumed else start_from_environment()
+        watcher = None if resumed else start_taping()
         side.build()
         side.finish_building("")
         if resumed:  # as after a restart, only the resumed job is watched
             train(range(resumed.at))
-            watcher = start_from_environment()
+            watcher = start_taping()
             side.save_and_load(resumed.at)
         train(range(resumed.at if resumed else 0, job.steps + _SPARE_STEPS))
         watcher.close()
@@ -72,5 +72,5 @@ class _Launcher(RecipeCommand):
 def check_of(reference, candidate, steps):
     settings = Settings(steps=steps, device="cpu", drift=False, timeout=60)
     given = {"reference": _Launcher(reference, settings), "candidate": _Launcher(candidate, settings)}
-    about = About(steps=steps, reference={}, candidate={}, differing=[], environment={})
+    about = About(steps=steps)
     return launch_jobs({}, given, about, settings).wait()

@@ -13,18 +13,18 @@ import traceback
 from multiprocessing.connection import Connection
 from unittest import mock
 
-from paritylab._recording.taping.starting import start_from_environment
-from paritylab._run.scripts.commands import Command
-from paritylab._run.scripts.solo import run_ranks
+from paritylab._backends.jobs.solo import run_ranks
+from paritylab._instrument.starting import start_taping
+from paritylab._launch.commands import Command
 from paritylab._sandbox.supervisor import enter
 
 SERVER = multiprocessing.get_context("forkserver")
-PRELOADED = ["__main__", "paritylab", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"]
+PRELOADED = ["__main__", "paritylab._public", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"]
 
 
 def _rank(words, variables):
     os.environ.update(variables)
-    job = start_from_environment()
+    job = start_taping()
     try:
         if words[0] == "-m":
             sys.argv = words[1:]

@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 import paritylab
 from cases.forked import SERVER, use_server
+from paritylab._backends.in_process.feed import Batches, Feed
+from paritylab._backends.in_process.recipe_side import RecipeSide
+from paritylab._backends.in_process.trainer import group_size
 from paritylab._core.world import World
-from paritylab._sides.feed import Batches, Feed
-from paritylab._sides.recipe_side import RecipeSide
-from paritylab._sides.trainer import group_size
 
 use_server("cases.faults", "pandas")
 

@@ -1,6 +1,5 @@
 """Starting a comparison: `compare`, `start` and `assert_parity`."""
 
-import functools
 import os
 import sys
 from pathlib import Path
@@ -8,24 +7,24 @@ from typing import Any, Literal
 
 import torch
 
-from paritylab._api.differences import differing_fields, options_shown, shared_hooks, shared_split, title_of
-from paritylab._api.explaining import explain
 from paritylab._api.investigating import RecipeInvestigator
 from paritylab._api.repeating import repeat_code
 from paritylab._api.result import Result
 from paritylab._api.run import Run
 from paritylab._api.scripts import Comparable, launch_scripts
 from paritylab._api.settings import FOR_SCRIPTS, Settings, is_job, usual_drift, usual_steps
+from paritylab._backends.in_process.converted import Convert
+from paritylab._backends.in_process.lockstep import compare_recipes
 from paritylab._core.environment import versions
 from paritylab._core.errors import RecipeError
+from paritylab._diagnose.differences import differing_fields, options_shown, shared_hooks, shared_split, title_of
+from paritylab._launch import torchrun
+from paritylab._launch.client import Workers
+from paritylab._launch.job import SIDES, Job
+from paritylab._launch.placement import Placement, gpu_count, place
+from paritylab._launch.serialization import serialized, with_repeatable_data
 from paritylab._result import About
 from paritylab._result.tolerance import Tolerance
-from paritylab._run import torchrun
-from paritylab._run.client import Workers
-from paritylab._run.job import SIDES, Job
-from paritylab._run.placement import Placement, gpu_count, place
-from paritylab._run.shipping import shipped, with_repeatable_data
-from paritylab._sides.converted import Convert
 from paritylab.examples.faults import check_faults_are_reached
 from paritylab.recipe import Recipe, check_runnable, stand_ins
 
@@ -84,10 +83,11 @@ def launch(
         zip(SIDES, [reference.data] if candidate.data is reference.data else [reference.data, candidate.data])
     )
     job = Job(
-        recipes={side: shipped(recipe, side, vars(recipe)) for side, recipe in recipes.items()},
-        data={side: shipped(data, side, {"data": data}) for side, data in sources.items()},
+        main=compare_recipes,
+        recipes={side: serialized(recipe, side, vars(recipe)) for side, recipe in recipes.items()},
+        data={side: serialized(data, side, {"data": data}) for side, data in sources.items()},
         same_code=candidate.model is reference.model and candidate.loss is reference.loss,
-        convert=settings.convert and shipped(settings.convert, "comparison", {"convert": settings.convert}),
+        convert=settings.convert and serialized(settings.convert, "comparison", {"convert": settings.convert}),
         same_start=settings.same_start,
         drift=settings.drift,
         steps=settings.steps,
@@ -104,10 +104,8 @@ def launch(
     )
     about = _about(reference, candidate, settings, placement, code)
     workers = torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job)
-    explainer = functools.partial(explain, launch, reference, candidate, settings)
-    return Run(
-        workers, about, settings.tolerance, explainer, RecipeInvestigator(job, reference, candidate, settings, launch)
-    )
+    investigator = RecipeInvestigator(job, reference, candidate, settings, launch)
+    return Run(workers, about, settings.tolerance, investigator.explain, investigator)
 
 
 def start(

@@ -7,15 +7,15 @@ from typing import Any
 
 from paritylab._api.result import Result
 from paritylab._api.run import Run, remember
+from paritylab._backends.jobs.recordings import RecordingComparison
 from paritylab._core.errors import RecipeError
 from paritylab._core.formats import EPSILON
-from paritylab._recording.recording import Folders
+from paritylab._launch.job import Ready, Stepped
 from paritylab._result import About
 from paritylab._result.log import Log
 from paritylab._result.tolerance import checked_tolerance, smallest_atol, stored_rtols
-from paritylab._run.job import Ready, Stepped
-from paritylab._run.replay import Replay
-from paritylab._run.waiting import Waiter
+from paritylab._store.recording import Folders
+from paritylab._store.waiting import Waiter
 
 
 def _plain(folders: Any) -> Any:
@@ -23,21 +23,12 @@ def _plain(folders: Any) -> Any:
 
 
 def _about(reference: Folders, candidate: Folders, options: dict[str, Any]) -> About:
-    ours, theirs = _plain(reference), _plain(candidate)
+    first, second = _plain(reference), _plain(candidate)
     given = "".join(
         f", {name}={_plain(value) if name == 'twin' else value!r}" for name, value in options.items() if value
     )
-    code = f"import paritylab\n\nresult = paritylab.diff({ours!r}, {theirs!r}{given})"
-    return About(
-        title=f"{theirs} against {ours}",
-        steps=0,
-        reference={},
-        candidate={},
-        differing=[],
-        environment={},
-        sketched=True,
-        code=code,
-    )
+    code = f"import paritylab\n\nresult = paritylab.diff({first!r}, {second!r}{given})"
+    return About(title=f"{second} against {first}", sketched=True, code=code)
 
 
 def diff(
@@ -70,11 +61,11 @@ def diff(
     options: dict[str, Any] = {"twin": twin, "names": dict(names or {}), "steps": steps, "precision": precision}
     about = _about(reference, candidate, options | {"tolerance": level != "auto" and level})
     log = Log(stored_rtols(level), smallest_atol(level))
-    for event in Replay(reference=reference, candidate=candidate, **options).events():
+    for event in RecordingComparison(reference=reference, candidate=candidate, **options).events():
         if isinstance(event, Ready):
             about = about.updated(event.about)
         elif isinstance(event, Stepped):
-            log.add(event.record)
+            log.add(event.record, logged=True)
     result = Result(log, about, level)
     remember(lambda: result)
     return result
@@ -88,7 +79,7 @@ def parsed_names(entries: Iterable[str]) -> dict[str, str]:
 
 
 class FollowingRun(Run):
-    def __init__(self, replay: Replay, about: About) -> None:
+    def __init__(self, replay: RecordingComparison, about: About) -> None:
         self._waiter = Waiter()
         super().__init__(dataclasses.replace(replay, waiter=self._waiter), about, "auto")
 
@@ -103,5 +94,5 @@ class FollowingRun(Run):
 
 def follow(reference: Folders, candidate: Folders, **options: Any) -> FollowingRun:
     """As `diff`, in the background, for recordings that are still growing."""
-    replay = Replay(reference=reference, candidate=candidate, **options)
+    replay = RecordingComparison(reference=reference, candidate=candidate, **options)
     return FollowingRun(replay, _about(reference, candidate, options))

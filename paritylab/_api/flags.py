@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paritylab._api.differences import like_for_like, with_options
 from paritylab._api.repeating import repeat_code
 from paritylab._api.settings import Settings, is_job, usual_drift, usual_steps
+from paritylab._backends.in_process.converted import Convert
 from paritylab._core.errors import RecipeError
 from paritylab._core.options import Option, options_of
-from paritylab._recording.taping.tape import index_files
+from paritylab._diagnose.differences import like_for_like, with_options
 from paritylab._result.tolerance import CHOICES, Tolerance
-from paritylab._sides.converted import Convert
+from paritylab._store.tape import index_files
 from paritylab.engines.catalog import engine_classes, engine_named
 from paritylab.examples import plant
 from paritylab.examples.faults import FAULTS, check_faults_are_reached

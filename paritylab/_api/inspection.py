@@ -11,9 +11,9 @@ from paritylab._core.errors import ParityError
 from paritylab._core.files import write_whole
 from paritylab._core.keys import Key
 from paritylab._core.trees import named_tensors
-from paritylab._diagnose.finding import place_named
-from paritylab._locate.distances import gap, size
-from paritylab._run.witness import Exhibit, on_host
+from paritylab._instrument.tracing.distances import gap, size
+from paritylab._locate.capture import Capture, on_host
+from paritylab._result.finding import place_named
 from paritylab._views import inspected, located
 
 if TYPE_CHECKING:
@@ -23,18 +23,18 @@ if TYPE_CHECKING:
 class Inspection:
     """One tensor of one step from both sides, whole and on the CPU, with all that the step began with."""
 
-    def __init__(self, step: int, key: Key, exhibit: Exhibit) -> None:
+    def __init__(self, step: int, key: Key, capture: Capture) -> None:
         self.step, (self.phase, self.tensor) = step, key.shown
-        self.reference: Tensor | None = exhibit.reference
+        self.reference: Tensor | None = capture.reference
         """As it was judged: computed from the candidate's state, if the steps were anchored. None if it has none."""
-        self.candidate: Tensor | None = exhibit.candidate
+        self.candidate: Tensor | None = capture.candidate
         """Where the ranks' replicas differ, the one that is furthest off."""
-        self.replicas: dict[int, Tensor] = exhibit.replicas
+        self.replicas: dict[int, Tensor] = capture.replicas
         """The candidate's by rank, if they differ."""
-        self.batch: Any = exhibit.batch
-        self.state: dict[str, Tensor] = exhibit.state
+        self.batch: Any = capture.batch
+        self.state: dict[str, Tensor] = capture.state
         """Parameters and buffers under their own names; the rest under "optimizer.", "attribute." and "tracked."."""
-        self._shards = exhibit.shards
+        self._shards = capture.shards
 
     @property
     def difference(self) -> Tensor:

@@ -6,27 +6,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paritylab._api import reproducing
-from paritylab._api.reproducer import Reproducer
 from paritylab._api.result import Result
-from paritylab._api.run import Run, Source, explained, keeping_latest
+from paritylab._api.run import Run, Source, explained, keeping_latest, remember
 from paritylab._api.settings import Settings
-from paritylab._api.shrinking import Shrinker
+from paritylab._backends.in_process.inquiry import Inquiry
 from paritylab._core.errors import ParityError, RunError
 from paritylab._core.keys import CARRIED, Key, Kind
-from paritylab._diagnose.finding import Finding
-from paritylab._diagnose.site import Place
+from paritylab._core.site import Place
+from paritylab._diagnose.explaining import Explanation, explain
+from paritylab._instrument.tracing.stack import definition
+from paritylab._launch import torchrun
+from paritylab._launch.client import Workers
+from paritylab._launch.job import Answered, Failed, Job
+from paritylab._locate.capture import Capture
+from paritylab._locate.in_recipes import InPasses, InUpdate
+from paritylab._locate.inspecting import Inspecting
 from paritylab._locate.naming import place_of_difference
-from paritylab._locate.stack import definition
+from paritylab._reproduce import reproducing
+from paritylab._reproduce.capturing import CapturingHistory
 from paritylab._reproduce.problem import Problem
-from paritylab._run import torchrun
-from paritylab._run.capturing import CapturingHistory
-from paritylab._run.client import Workers
-from paritylab._run.inquiry import Inquiry
-from paritylab._run.inspecting import Inspecting
-from paritylab._run.job import Answered, Failed, Job
-from paritylab._run.locating import InPasses, InUpdate
-from paritylab._run.witness import Exhibit
+from paritylab._reproduce.reproducer import Reproducer
+from paritylab._reproduce.shrinking import Compared, Shrinker
+from paritylab._result.finding import Finding
 from paritylab.recipe import Recipe
 
 
@@ -56,7 +57,7 @@ class RecipeInvestigator:
         job = dataclasses.replace(self.job, inquiry=pickle.dumps(inquiry), reference_steps=None)
         return answer_of(torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job))
 
-    def inspect(self, step: int, key: Key, least_error: float) -> Exhibit:
+    def inspect(self, step: int, key: Key, least_error: float) -> Capture:
         return self.ask(Inspecting(step, key, least_error))
 
     def _with_line(self, place: Place, key: Key) -> Place:
@@ -88,10 +89,32 @@ class RecipeInvestigator:
             return earlier if earlier.direction == "forward" else place
         return place
 
-    def _compare(self, problem: Problem) -> Result:
+    def explain(self, result: Result) -> Explanation:
+        first = result.first
+        assert first is not None
+        steps = (
+            max([first.detected_at, *(each.resume.at for each in (self.reference, self.candidate) if each.resume)]) + 1
+        )
+        drift = self.settings.drift or result.tolerance != "auto"
+        settings = dataclasses.replace(
+            self.settings, steps=steps, tolerance=result.tolerance, stop_at_first=True, drift=drift
+        )
+
+        def compare(recipe: Recipe, ported: bool) -> Result:
+            return self.launch(
+                self.reference, recipe, settings if ported else dataclasses.replace(settings, convert=None)
+            ).wait()
+
+        explanation = explain(self.reference, self.candidate, first, compare)
+        remember(lambda: result)
+        return explanation
+
+    def _compare(self, problem: Problem) -> Compared:
         own = {name: getattr(problem, name) for name in ("steps", "convert", "same_start", "device")}
         settings = dataclasses.replace(self.settings, tolerance="auto", stop_at_first=True, **own)
-        return self.launch(*problem.recipes(), settings).wait()
+        result = self.launch(*problem.recipes(), settings).wait()
+        assert isinstance(result._investigator, RecipeInvestigator)
+        return Compared(result, result.locate, result._investigator.ask)
 
     def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool) -> Reproducer:
         """From the recipes as they are now, since that is the source which the script will import or copy."""
@@ -115,6 +138,6 @@ class RecipeInvestigator:
                     "compare again. Otherwise the fault comes and goes, and no script could promise to show it."
                 )
         problem, result = shrinker.problem, shrinker.result
-        assert result.first is not None
+        assert result.outcome.first is not None
         drafts, facts = reproducing.drafts(problem, result, standalone), reproducing.described(problem, shrinker.reruns)
-        return reproducing.write_first_that_shows(drafts, result.first, facts, folder, self.settings.timeout)
+        return reproducing.write_first_that_shows(drafts, result.outcome.first, facts, folder, self.settings.timeout)

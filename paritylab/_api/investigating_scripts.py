@@ -6,25 +6,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paritylab._api import reproducing
 from paritylab._api.investigating import answer_of
-from paritylab._api.reproducer import Reproducer
 from paritylab._api.settings import Settings
+from paritylab._backends.jobs.pairing import Asked, Given
 from paritylab._core.errors import ParityError
 from paritylab._core.formats import EPSILON
 from paritylab._core.keys import GRADIENTS, Key, Kind
+from paritylab._core.site import Place
 from paritylab._diagnose.dropout import is_about_dropout
-from paritylab._diagnose.finding import Finding
-from paritylab._diagnose.site import Place
+from paritylab._instrument.taping.plan import Probe
+from paritylab._launch.job_runner import RunOptions
+from paritylab._locate.capture import Capture
+from paritylab._locate.in_jobs import Rerun
 from paritylab._locate.naming import place_of_difference
-from paritylab._recording.taping.plan import Probe
-from paritylab._recording.taping.tape import Tape
-from paritylab._reproduce import of_comparison
+from paritylab._reproduce import of_comparison, reproducing
 from paritylab._reproduce.program import Program
-from paritylab._run.scripts.jobs import RunOptions
-from paritylab._run.scripts.pairing import Asked, Given
-from paritylab._run.scripts.rerunning import Rerun
-from paritylab._run.witness import Exhibit
+from paritylab._reproduce.reproducer import Reproducer
+from paritylab._result.finding import Finding
+from paritylab._store.tape import Tape
 from paritylab.script import Script
 
 _UNSHRUNK = (
@@ -45,7 +44,7 @@ class ScriptInvestigator:
 
     def _rerun(self, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
         if jobs := [side for side, each in self.given.items() if not isinstance(each, Tape)]:
-            twice = "; the reference twice" * probe.get("retraces", False)
+            twice = "; the reference twice" * probe.get("replays", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
         return answer_of(Rerun(self.given, self.asked, self.options, step, asked, answer))
@@ -57,7 +56,7 @@ class ScriptInvestigator:
                 "Compare again with the script that made the tape."
             )
 
-    def inspect(self, step: int, key: Key, least_error: float) -> Exhibit:
+    def inspect(self, step: int, key: Key, least_error: float) -> Capture:
         if key.kind is Kind.OPTIMIZER:
             raise ParityError(
                 "Of a script's optimizer state only sketches are kept. Inspect the parameter that it moves: "
@@ -66,7 +65,7 @@ class ScriptInvestigator:
         if key.kind in (Kind.OUTPUT, Kind.INPUT):
             self._check_runs(f"Inspecting an {key.kind.value}", *self.given)
         step = max(step, self.asked.from_step)
-        return self._rerun(step, key, lambda rerun: rerun.exhibit(least_error), transcribes=key.kind is Kind.OUTPUT)
+        return self._rerun(step, key, lambda rerun: rerun.capture(least_error), traces=key.kind is Kind.OUTPUT)
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place:
         if place := place_of_difference(finding, key):
@@ -78,8 +77,8 @@ class ScriptInvestigator:
             return self._rerun(finding.step, key, lambda rerun: rerun.in_update(finding), writes=True)
         self._check_runs("locate()", *self.given)
         probe = {
-            "transcribes": True,
-            "retraces": True,
+            "traces": True,
+            "replays": True,
             "writes": key.kind in GRADIENTS,
             "unit": EPSILON[coarsest_format],
         }

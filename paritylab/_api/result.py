@@ -7,23 +7,22 @@ import pathlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from paritylab._api import choosing
-from paritylab._api.explanation import Explanation
 from paritylab._api.inspection import Inspection
 from paritylab._api.repeating import judged_again
-from paritylab._api.reproducer import Reproducer
 from paritylab._api.site import Site
 from paritylab._core.errors import ParityError
 from paritylab._core.keys import Key
-from paritylab._diagnose.finding import Finding, place_named
-from paritylab._diagnose.site import Place
-from paritylab._recording.recording import Recording
-from paritylab._recording.taping.tape import Tape, index_files
+from paritylab._core.site import Place
+from paritylab._diagnose.explaining import Explanation
+from paritylab._locate.capture import Capture
 from paritylab._reproduce import checking
-from paritylab._result import About, Outcome, storage
+from paritylab._reproduce.reproducer import Reproducer
+from paritylab._result import About, Outcome, choosing, storage
+from paritylab._result.finding import Finding, place_named
 from paritylab._result.log import Log
 from paritylab._result.tolerance import Tolerance, checked_tolerance
-from paritylab._run.witness import Exhibit
+from paritylab._store.recording import Recording
+from paritylab._store.tape import Tape, index_files
 from paritylab._views import report, text
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ Path = str | os.PathLike[str]
 class Investigator(Protocol):
     """Reruns a comparison."""
 
-    def inspect(self, step: int, key: Key, least_error: float) -> Exhibit: ...
+    def inspect(self, step: int, key: Key, least_error: float) -> Capture: ...
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place: ...
 
@@ -91,10 +90,10 @@ class Result(Outcome):
         """Rerun, and fetch a tensor of both sides with the step's batch and state: by default the first finding's."""
         investigator = self._rerunner("inspect")
         step, key, least_error = choosing.tensor_of(self, step, phase, tensor)
-        exhibit = investigator.inspect(step, key, least_error)
-        if exhibit.candidate is None and exhibit.reference is None:
+        capture = investigator.inspect(step, key, least_error)
+        if capture.candidate is None and capture.reference is None:
             raise ParityError(f"Neither side has {place_named(*key.shown)} as a tensor at step {step}.")
-        return Inspection(step, key, exhibit)
+        return Inspection(step, key, capture)
 
     def locate(self, finding: Finding | None = None) -> Site:
         """Rerun, and find the module, operator and line at fault: for the first finding, or another of `findings`."""

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import sys
 import threading
 import traceback
@@ -14,10 +15,10 @@ from paritylab._api.progress_bar import progress_bar
 from paritylab._api.result import Result
 from paritylab._core.errors import RunError
 from paritylab._core.words import counted
+from paritylab._launch.job import Announced, Busy, Event, Failed, Logged, Printed, Ready, Stepped, Warned
 from paritylab._result import About
 from paritylab._result.log import Log
 from paritylab._result.tolerance import Tolerance, smallest_atol, stored_rtols
-from paritylab._run.job import Announced, Busy, Event, Failed, Printed, Ready, Stepped, Warned
 
 _KEPT_OUTPUT = 20_000
 _latest: list[Callable[[], Any]] = []
@@ -215,6 +216,8 @@ class Run:
         elif isinstance(event, Busy):
             self._activity = event.activity
             self._notify()
+        elif isinstance(event, Logged):
+            logging.getLogger("paritylab").info("%s", event.text)
         elif isinstance(event, Warned):
             with contextlib.suppress(Warning):  # a filter that raises must not end the run
                 warnings.warn_explicit(event.text, UserWarning, "paritylab worker", 0, registry=_shown_warnings)
@@ -226,7 +229,7 @@ class Run:
             with self._lock:
                 if self.done:
                     return
-                self._log.add(event.record)
+                self._log.add(event.record, logged=True)
                 self._reference_steps += [event.reference_step] if event.reference_step else []
                 self._state = "finished" if event.last else "running"
             self._notify()

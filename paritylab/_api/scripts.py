@@ -9,19 +9,19 @@ from typing import Any
 from paritylab._api.investigating_scripts import ScriptInvestigator
 from paritylab._api.run import Run
 from paritylab._api.settings import Settings
+from paritylab._backends.jobs import solo
+from paritylab._backends.jobs.comparing import Judging, ScriptComparison
+from paritylab._backends.jobs.pairing import Asked, Given
+from paritylab._backends.jobs.taping import Taping
 from paritylab._core.errors import RecipeError
 from paritylab._core.secrets import redacted, secrets_in
-from paritylab._recording.taping.plan import Plan
-from paritylab._recording.taping.tape import Tape
+from paritylab._instrument.taping.plan import Plan
+from paritylab._launch.commands import Command, Launcher
+from paritylab._launch.job import SIDES, Job
+from paritylab._launch.placement import gpu_count, place
+from paritylab._launch.serialization import serialized, with_repeatable_data
 from paritylab._result import About
-from paritylab._run.job import SIDES, Job
-from paritylab._run.placement import gpu_count, place
-from paritylab._run.scripts import solo
-from paritylab._run.scripts.commands import Command, Launcher
-from paritylab._run.scripts.comparing import Judging, ScriptComparison
-from paritylab._run.scripts.pairing import Asked, Given
-from paritylab._run.scripts.taping import Taping
-from paritylab._run.shipping import shipped, with_repeatable_data
+from paritylab._store.tape import Tape
 from paritylab.recipe import Recipe, check_runnable, stand_ins
 from paritylab.script import Script
 
@@ -34,8 +34,9 @@ def recipe_job(recipe: Recipe, side: str, settings: Settings) -> Job:
     placement = place((recipe,), settings.device, gpu_count())
     check_runnable(recipe, placement.kind)
     return Job(
-        recipes={solo.SIDE: shipped(recipe.replace(data=()), side, vars(recipe))},
-        data={solo.SIDE: shipped(recipe.data, side, {"data": recipe.data})},
+        main=solo.train_alone,
+        recipes={solo.SIDE: serialized(recipe.replace(data=()), side, vars(recipe))},
+        data={solo.SIDE: serialized(recipe.data, side, {"data": recipe.data})},
         steps=settings.steps,
         deterministic=settings.deterministic,
         placement=placement,
@@ -110,15 +111,11 @@ def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str
     if settings.convert:
         raise RecipeError("`convert` needs two recipes. Scripts must give their parameters the same names and shapes.")
     recipes = [each for each in sides.values() if isinstance(each, Recipe)]
-    ours, theirs = _title(reference), _title(candidate)
+    first, second = _title(reference), _title(candidate)
     otherwise = ", started in different ways" * (isinstance(reference, Script) and reference != candidate)
     about = About(
-        title=f"{theirs} against {ours}" if ours != theirs else f"Two runs of {ours}{otherwise}",
+        title=f"{second} against {first}" if first != second else f"Two runs of {first}{otherwise}",
         steps=settings.steps - settings.from_step,
-        reference={},
-        candidate={},
-        differing=[],
-        environment={},
         stand_ins=[
             label for each in recipes for label in stand_ins(each, place((each,), settings.device, gpu_count()).kind)
         ],
@@ -143,7 +140,7 @@ def start_tape(source: Any, folder: str | os.PathLike[str], overwrite: bool, set
         overwrite,
         settings.run_options(),
     )
-    return Run(taping, About(steps=0, reference={}, candidate={}, differing=[], environment={}), "auto", kept=False)
+    return Run(taping, About(), "auto", kept=False)
 
 
 def tape(

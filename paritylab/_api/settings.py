@@ -6,12 +6,12 @@ from typing import Any, Literal, cast
 
 import torch
 
+from paritylab._backends.in_process.converted import Convert
 from paritylab._core.errors import ParityError, RecipeError
 from paritylab._core.options import option, validate_options
-from paritylab._recording.taping.tape import STOPPED, Tape
+from paritylab._launch.job_runner import RunOptions
 from paritylab._result.tolerance import Tolerance, checked_tolerance
-from paritylab._run.scripts.jobs import RunOptions
-from paritylab._sides.converted import Convert
+from paritylab._store.tape import STOPPED, Tape
 from paritylab.script import Script
 
 FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "keep_files")

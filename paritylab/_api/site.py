@@ -4,7 +4,7 @@ import linecache
 import sys
 from dataclasses import dataclass, field
 
-from paritylab._diagnose.site import Place
+from paritylab._core.site import Place
 from paritylab._views import located
 
 

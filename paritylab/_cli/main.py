@@ -21,7 +21,7 @@ from paritylab._cli.selfcheck.checks import all_checks
 from paritylab._cli.selfcheck.command import selfcheck
 from paritylab._core.errors import ParityError, RecipeError, RunError, check_installed
 from paritylab._core.version import __version__
-from paritylab._recording.recorder.launching import record_command
+from paritylab._launch.recording import record_command
 
 CLEAN, DIVERGED, ERROR, INCONCLUSIVE = range(4)
 _EXIT_CODES = "Exit status: 0 for a clean verdict, 1 for diverged, 2 for an error, 3 for inconclusive."

@@ -2,6 +2,8 @@
 
 EPSILON = {"fp64": 2.0**-52, "fp32": 2.0**-23, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 """Each format's rounding unit."""
+FP16_SMALLEST = 2.0**-24
+"""The smallest positive fp16 value."""
 
 
 def coarsest(*formats: str | None) -> str:

@@ -33,7 +33,7 @@ class Shared:
         if world.size > 1:
             self._orders = orders = _registers.setdefault(world, _Orders())
             self.serial = orders.count = orders.count + 1
-            if world.leader:
+            if world.is_rank_0:
                 weakref.finalize(self, orders.dropped.append, self.serial)
             else:
                 orders.objects[self.serial] = self
@@ -62,7 +62,7 @@ def on_every_rank(method: _Method) -> _Method:
     @functools.wraps(method)
     def ordered(self: Shared, *args: Any, **kwargs: Any) -> Any:
         world = self.world
-        if world.size == 1 or not world.leader or self._orders.under_way:
+        if world.size == 1 or not world.is_rank_0 or self._orders.under_way:
             return method(self, *args, **kwargs)
         orders, message = self._orders, io.BytesIO()
         _Writer(message).dump((ordered, (self, *args), kwargs))

@@ -85,7 +85,7 @@ OPEN_FOR_SAVING = "_open_zipfile_writer"
 
 # DataLoader
 
-LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+LOADER_ITERATOR = "_BaseDataLoaderIter"
 dataset_of: Callable[[Any], Any] = operator.attrgetter("_dataset")
 
 # Dispatch

@@ -96,8 +96,8 @@ def split_rows(batch: Any, index: int, parts: int) -> Any:
 
 def share_of_rows(part: Any, batch: Any) -> int:
     """The size of a part along whichever dimension was split."""
-    for piece, whole in zip(named_tensors(part).values(), named_tensors(batch).values()):
-        for size, full in zip(piece.shape, whole.shape):
+    for chunk, whole in zip(named_tensors(part).values(), named_tensors(batch).values()):
+        for size, full in zip(chunk.shape, whole.shape):
             if size != full:
                 return size
     return 1

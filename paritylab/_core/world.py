@@ -46,7 +46,7 @@ class World:
         return world
 
     @property
-    def leader(self) -> bool:
+    def is_rank_0(self) -> bool:
         return self.rank == 0
 
     def report(self, side: str, step: int, phase: str) -> None:

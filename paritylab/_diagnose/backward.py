@@ -2,33 +2,29 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paritylab._core.formats import EPSILON
 from paritylab._core.keys import LOSS, Key, Kind
 from paritylab._core.words import listed
 from paritylab._diagnose.describe import describe
 from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
-from paritylab._diagnose.experiments import Experiments, Inputs, Variation
-from paritylab._diagnose.finding import Finding
-from paritylab._diagnose.inputs import wrong_input
-from paritylab._diagnose.modules import Call, Departure, ModuleComparison
+from paritylab._diagnose.inputs import input_finding
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import matching_factors, ratio_signature, signature_of
 from paritylab._diagnose.state import carried_signature, per_rank_signature
-from paritylab._judge.terms import Terms
+from paritylab._measure.anchored import AnchoredPass
 from paritylab._measure.derived import sketched
+from paritylab._measure.experiments import Variation
 from paritylab._measure.measuring import Meter
-from paritylab._measure.reading import Reading
+from paritylab._measure.modules import Call, Departure, ModuleComparison
 from paritylab._measure.sums import distance
-from paritylab._measure.trace import Trace
+from paritylab._result.finding import Finding
 
-_MOST_PARTS = 16
+_MOST_MICROBATCHES = 16
 _REPEATS = 3
 _MOST_MAGNIFIED = 1000
 """A module's output that is off by less than the gradients' error over this is not what moved them."""
@@ -38,73 +34,44 @@ _OUTPUT_UNEXPLAINED = 0.1
 """Many faults nearly scale an output, as any in a norm's statistics does, and half-precision noise hides the rest."""
 
 
-@dataclass
 class BackwardDiagnosis:
-    """One suspicious step. Each experiment runs at most once, and only if an answer needs it."""
+    """Explains what the judge has found in one backward pass. It runs an experiment only if an answer needs it."""
 
-    step: int
-    candidate: Reading
-    base: Reading
-    origin: Reading
-    """The parameters and carried state with which the step began."""
-    previous: Reading | None
-    """Sketches of the candidate's gradients at the step before."""
-    experiments: Experiments
-    meter: Meter
-    terms: Terms
-    other_attributes: list[Key] = field(default_factory=list)
+    def __init__(self, anchored: AnchoredPass, meter: Meter) -> None:
+        self.anchored, self.meter, self.step, self.terms = anchored, meter, anchored.step, anchored.terms
+        self.candidate, self.reference = anchored.candidate, anchored.reference
 
-    def _traces(self, variation: Variation) -> list[Trace]:
-        rerun = self.experiments.backward(variation)
-        return rerun.traces if rerun else []
-
-    def _evidence(self, key: Key, **more: Any) -> Evidence:
-        return evidence_for(key, self.candidate, self.base, self.terms, **more)
-
-    @functools.cached_property
-    def _inputs(self) -> Inputs:
-        return self.experiments.inputs()
-
-    @functools.cached_property
+    @property
     def modules(self) -> ModuleComparison:
-        reference = (self.base.traces or self._traces(Variation(trace=True))) if self.candidate.traces else []
-        return ModuleComparison(self.candidate.traces, reference, self.terms)
+        return self.anchored.modules
+
+    def evidence(self, key: Key, **more: Any) -> Evidence:
+        return evidence_for(key, self.candidate, self.reference, self.terms, **more)
 
     @functools.cached_property
-    def _twin_traces(self) -> list[list[Trace]]:
-        nudge = 0.0 if self.modules.same_forward and self.terms.half_compute else EPSILON[self.terms.compute]
-        nudge /= 2 if self.terms.half_compute else 1  # as much as rounding to that format moves a weight
-        return [self._traces(Variation(seed=2 * seed, nudge=nudge, jitter=True, trace=True)) for seed in range(3)]
+    def _other_weights(self) -> bool:
+        return bool(self.anchored.reruns and self.anchored.reruns.weighs_differently())
 
-    @functools.cached_property
-    def forward(self) -> list[Departure]:
-        unequal = self.modules.first_unequal() is not None
-        return list(self.modules.departures("outputs", self._twin_traces)) if unequal else []
-
-    def stale_module(self) -> Call | None:
-        """The first module that differs at all, if its parameters of one step earlier give exactly its output."""
-        call = self.modules.first_unequal() if self.terms.half_compute else None
-        stale = call and self.modules.reproduces(self._traces(Variation(stale=call[0], trace=True)), call)
-        return call if stale else None
-
-    def _reproduces(self, parts: range, keys: list[Key]) -> bool:
+    def _reproduces(self, microbatches: range, keys: list[Key]) -> bool:
         """Whether the reference comes far closer to the candidate on these of the candidate's parts."""
-        rerun = self.experiments.backward(Variation(parts=tuple(parts)))
-        keys = [key for key in keys if rerun and all(key in side for side in (rerun, self.candidate, self.base))]
+        rerun = self.anchored.rerun(Variation(microbatches=tuple(microbatches)))
+        keys = [key for key in keys if rerun and all(key in side for side in (rerun, self.candidate, self.reference))]
         if rerun is None or not keys:
             return False
-        now, before = (self.meter(self.candidate, reference, keys).distance.sum() for reference in (rerun, self.base))
+        now, before = (
+            self.meter(self.candidate, reference, keys).distance.sum() for reference in (rerun, self.reference)
+        )
         return bool(now < 0.25 * before)
 
     @property
     def _other_split(self) -> bool:
-        return not self.terms.same_split or self._inputs.other_weights
+        return not self.terms.same_split or self._other_weights
 
     def _split_explains(self, keys: list[Key]) -> bool:
-        return self._other_split and self._reproduces(range(self.terms.candidate.parts), keys)
+        return self._other_split and self._reproduces(range(self.terms.candidate.total_microbatches), keys)
 
     def _split_signature(self) -> Signature:
-        split, drew = self.terms.candidate, self.base.facts.used_random
+        split, drew = self.terms.candidate, self.reference.facts.used_random
         depends = (
             "Dropout draws its masks per part" if drew else "Whatever mixes rows, as BatchNorm does, sees one part"
         )
@@ -113,42 +80,50 @@ class BackwardDiagnosis:
         like_for_like = f"reference.replace({', '.join(options)})"
         return Signature(
             Pattern.BATCH_SPLIT,
-            f"The candidate splits the batch into {split.parts} parts and the reference into "
-            f"{self.terms.reference.parts}. {depends}, and split alike, the reference gives the same result.",
+            f"The candidate splits the batch into {split.total_microbatches} parts and the reference into "
+            f"{self.terms.reference.total_microbatches}. {depends}, and split alike, the reference gives the same "
+            "result.",
             advice=f"This is no fault of the wrapper. Compare like for like, with {like_for_like}.",
         )
 
-    def _parts(self, key: Key) -> list[list[Tensor]]:
-        split, whole = self.terms.candidate, self.base.tensor(key)
-        if not 1 < split.parts <= _MOST_PARTS or whole is None:
+    def _microbatches(self, key: Key) -> list[list[Tensor]]:
+        split, whole = self.terms.candidate, self.reference.tensor(key)
+        if not 1 < split.total_microbatches <= _MOST_MICROBATCHES or whole is None:
             return []
 
-        def part(index: int) -> Tensor:
-            rerun = self.experiments.backward(Variation(parts=(index,)))
+        def microbatch(index: int) -> Tensor:
+            rerun = self.anchored.rerun(Variation(microbatches=(index,)))
             values = rerun.tensor(key) if rerun else None
             return torch.zeros_like(whole) if values is None else values
 
         return [
-            [part(first + n) for n in range(split.microbatches)] for first in range(0, split.parts, split.microbatches)
+            [microbatch(first + n) for n in range(split.microbatches)]
+            for first in range(0, split.total_microbatches, split.microbatches)
         ]
 
     def _other_weights_explain(self, keys: list[Key]) -> bool:
         """Whether the whole batch's gradient is some weighted sum of its parts', as for a mean over tokens."""
-        gradients = [key for key in keys if key.kind is Kind.GRADIENT and key in self.base and key in self.candidate]
+        gradients = [
+            key for key in keys if key.kind is Kind.GRADIENT and key in self.reference and key in self.candidate
+        ]
         if not gradients:
             return False
-        evidence = self._evidence(key := max(gradients[:8], key=lambda key: np.prod(self.base.shape(key))))
-        parts = [evidence.as_sketch(part).flatten().double().cpu() for parts in self._parts(key) for part in parts]
+        evidence = self.evidence(key := max(gradients[:8], key=lambda key: np.prod(self.reference.shape(key))))
+        microbatches = [
+            evidence.as_sketch(microbatch).flatten().double().cpu()
+            for microbatches in self._microbatches(key)
+            for microbatch in microbatches
+        ]
         seen, whole = (evidence.as_sketch(t).flatten().double().cpu() for t in (evidence.candidate, evidence.reference))  # type: ignore[arg-type]
-        if not 0 < len(parts) < len(whole) / 2:
+        if not 0 < len(microbatches) < len(whole) / 2:
             return False
-        matrix = torch.stack(parts, dim=1)
+        matrix = torch.stack(microbatches, dim=1)
         best = matrix @ torch.linalg.lstsq(matrix, whole[:, None], driver="gelsd").solution[:, 0]
         return distance(best, whole) < 0.25 * distance(seen, whole)
 
     def _does_not_repeat(self, key: Key, limit: float) -> Signature | None:
         def once() -> Tensor | None:
-            repeat = self.experiments.repeat_candidate()
+            repeat = self.anchored.reruns and self.anchored.reruns.repeat_candidate()
             values = repeat.tensor(key) if repeat else None
             return None if values is None else values.clone()
 
@@ -170,24 +145,26 @@ class BackwardDiagnosis:
         if (signature := signature_of(evidence)) is not UNKNOWN:
             return signature
         for name in () if self.terms.half_compute or found.error > 0.1 else ("tf32", "fp16", "bf16"):
-            if self.modules.reproduces(self._traces(Variation(precision=name, trace=True)), (found.module, found.call)):
+            if self.modules.reproduces(
+                self.anchored.rerun_traces(Variation(precision=name, trace=True)), (found.module, found.call)
+            ):
                 return lost_to(name)
         if unrepeatable := self._does_not_repeat(*next(iter(departed.items()), (LOSS, 0.0))):
             return unrepeatable
-        if self.base.facts.used_random and found.module in self.modules.reference[0].drew_random:
+        if self.reference.facts.used_random and found.module in self.modules.reference[0].drew_random:
             return Signature(Pattern.RANDOM_STREAM, "The module draws other random numbers than the reference's.")
         return UNKNOWN
 
     def in_forward(self, found: Departure, departed: Mapping[Key, float]) -> Finding:
-        if stale := self.stale_module():
+        if stale := self.anchored.stale_module:
             return self.stale_finding(stale)
-        every_part = Variation(parts=tuple(range(self.terms.candidate.parts)), trace=True)
-        split = self._traces(every_part) if self._other_split else []
+        every_microbatch = Variation(microbatches=tuple(range(self.terms.candidate.total_microbatches)), trace=True)
+        split = self.anchored.rerun_traces(every_microbatch) if self._other_split else []
         by_split = self.modules.reproduces(split, (found.module, found.call))
         if by_split and self.terms.half_compute:
             # Half-precision floors can hide the first module that the split changes.
             found = next(ModuleComparison(split, self.modules.reference, self.terms).departures("outputs", []), found)
-        first, (call, shown, inputs_agree) = found, self.modules.culprit(found, self._twin_traces)
+        first, (call, shown, inputs_agree) = found, self.modules.culprit(found, self.anchored.twin_traces)
         found = shown or first
         # A split also reorders the rows that an expert gets, which says nothing of the module around it.
         by_split = by_split and (shown is None or call[0] == first.module or self.modules.reproduces(split, call))
@@ -204,8 +181,8 @@ class BackwardDiagnosis:
             signature = signature.before(f"Its inputs agree, but it hands {first.module} an input that departs.")
         if call[1]:
             signature = signature.before(f"This is call {call[1] + 1} of the module.")
-        if self.other_attributes and not by_split:
-            differing = listed([key.label for key in self.other_attributes])
+        if self.anchored.other_attributes and not by_split:
+            differing = listed([key.label for key in self.anchored.other_attributes])
             signature = signature.before(f"These tensor attributes differ from the reference's: {differing}.")
         module = call[0] if inputs_agree else None
         return describe(self.step, Key(Kind.OUTPUT, call[0]), evidence, signature, module=module)
@@ -219,7 +196,7 @@ class BackwardDiagnosis:
         return describe(self.step, Key(Kind.OUTPUT, call[0]), evidence, signature, module=call[0])
 
     def _in_loss(self, limit: float) -> Finding:
-        evidence = self._evidence(LOSS, limit=limit)
+        evidence = self.evidence(LOSS, limit=limit)
         signature, seen, expected = signature_of(evidence), float(evidence.candidate), float(evidence.reference)  # type: ignore[arg-type]
         if signature.pattern is not Pattern.NON_FINITE:
             agree = ", and no module's output departs" if self.candidate.traces else ""
@@ -243,17 +220,17 @@ class BackwardDiagnosis:
         )
         if (key := next(spanning, None)) is None:
             return None
-        signature = signature_of(self._evidence(key, limit=departed[key]))
+        signature = signature_of(self.evidence(key, limit=departed[key]))
         return signature.before(f"That is in {key.name}.") if signature.pattern is Pattern.RATIO_PER_SHARD else None
 
     def _in_gradient(self, departed: Mapping[Key, float]) -> Finding:
         key, limit = next(iter(departed.items()))
-        evidence = self._evidence(
+        evidence = self.evidence(
             key,
             limit=limit,
-            previous_sketch=self.previous and self.previous.tensor(key),
-            other_sketches=lambda: others_in(sketched(self.base, (Kind.GRADIENT,)), key),
-            parts=lambda: self._parts(key),
+            previous_sketch=self.anchored.previous and self.anchored.previous.tensor(key),
+            other_sketches=lambda: others_in(sketched(self.reference, (Kind.GRADIENT,)), key),
+            microbatches=lambda: self._microbatches(key),
         )
         signature, traces = signature_of(evidence), self.candidate.traces
         if signature.pattern is Pattern.CONSTANT_RATIO:
@@ -262,9 +239,13 @@ class BackwardDiagnosis:
         if module := self.modules.first_recomputed_differently():
             cause = f"The forward pass agrees, but {module} gives another output when it is recomputed."
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())
-        elif traces and (found := next(self.modules.departures("gradients", self._twin_traces), None)):
+        elif traces and (found := next(self.modules.departures("gradients", self.anchored.twin_traces), None)):
             module = found.module
-        if signature is UNKNOWN and self.base.facts.used_random and any(module in trace.recomputed for trace in traces):
+        if (
+            signature is UNKNOWN
+            and self.reference.facts.used_random
+            and any(module in trace.recomputed for trace in traces)
+        ):
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
             cause = (
                 f"The forward pass agrees, but the gradient departs at {module}, in a recomputed region with dropout."
@@ -280,34 +261,34 @@ class BackwardDiagnosis:
         return describe(self.step, key, evidence, signature)
 
     def _recomputation_advice(self) -> str:
-        used = ["the generator"] * self.base.facts.used_random + ["autocast"] * self.terms.half_compute
+        used = ["the generator"] * self.reference.facts.used_random + ["autocast"] * self.terms.half_compute
         restore = f"Checkpointing must restore {' and '.join(used)}. " if used else ""
         return restore + Signature(Pattern.RECOMPUTED_DIFFERENTLY, "").next_step
 
     def explain(self, departed: Mapping[Key, float], error: float) -> Finding:
         """`departed` maps each key to its absolute limit, the first computed first. `error` is their typical one."""
-        if finding := wrong_input(self.step, self._inputs):
-            return finding
+        if other := self.anchored.other_input:
+            return input_finding(self.step, other)
         least = min(error / _MOST_MAGNIFIED, _ROUNDING_ONLY)
-        if found := next((found for found in self.forward if found.error > least), None):
+        if found := next((found for found in self.anchored.departed_outputs if found.error > least), None):
             return self.in_forward(found, departed)
         key, limit = next(iter(departed.items()))
         if not self._split_explains(list(departed)):
             return self._in_loss(limit) if key == LOSS else self._in_gradient(departed)
         signature = self._split_signature()
-        if self._inputs.other_weights or self._other_weights_explain(list(departed)):
+        if self._other_weights or self._other_weights_explain(list(departed)):
             cause = (
-                f"The losses of the {self.terms.candidate.parts} parts of the batch, combined as `loss_weight` says, "
-                "do not give the loss of the whole batch. With other weights they would."
+                f"The losses of the {self.terms.candidate.total_microbatches} parts of the batch, combined as "
+                "`loss_weight` says, do not give the loss of the whole batch. With other weights they would."
             )
             signature = Signature(Pattern.LOSS_WEIGHT, cause)
-        return describe(self.step, key, self._evidence(key, limit=limit), signature)
+        return describe(self.step, key, self.evidence(key, limit=limit), signature)
 
     def _from_own_rows(self, evidence: Evidence, key: Key) -> bool:
         """Whether the first rank's value is the reference's on that rank's rows alone."""
         split, own = self.terms.candidate, self.candidate.tensor(key)
         rerun = (
-            self.experiments.backward(Variation(parts=tuple(range(split.microbatches)))) if split.ranks > 1 else None
+            self.anchored.rerun(Variation(microbatches=tuple(range(split.microbatches)))) if split.ranks > 1 else None
         )
         alone = rerun.tensor(key) if rerun else None
         if own is None or alone is None or evidence.reference is None:
@@ -316,7 +297,7 @@ class BackwardDiagnosis:
 
     def explain_carried(self, departed: Mapping[Key, float]) -> Finding:
         def evidence(key: Key) -> Evidence:
-            return self._evidence(key, limit=departed[key], start=self.origin.tensor(key))
+            return self.evidence(key, limit=departed[key], start=self.anchored.origin.tensor(key))
 
         first = evidence(key := next(iter(departed)))
         if self._from_own_rows(first, key):
@@ -324,7 +305,9 @@ class BackwardDiagnosis:
         if self._split_explains(list(departed)):
             return describe(self.step, key, first, self._split_signature())
         counters = {
-            other: evidence(other) for other in departed if other in self.base and self.base.shape(other) in ((), (1,))
+            other: evidence(other)
+            for other in departed
+            if other in self.reference and self.reference.shape(other) in ((), (1,))
         }
         return describe(self.step, key, first, carried_signature(first, counters))
 
@@ -333,9 +316,9 @@ class BackwardDiagnosis:
             f"It overflowed at a loss scale of {self.candidate.facts.loss_scale:g} and the step was skipped, "
             f"but the reference stays finite at {headroom} times that scale."
         )
-        return describe(self.step, key, self._evidence(key), Signature(Pattern.NON_FINITE, cause))
+        return describe(self.step, key, self.evidence(key), Signature(Pattern.NON_FINITE, cause))
 
     def explain_lasting(self, key: Key, onset: int, slope: float) -> Finding:
-        evidence = self._evidence(key)
+        evidence = self.evidence(key)
         signature = ratio_signature(1 + slope, evidence.factors, f"Over steps {onset} to {self.step} it")
         return describe(self.step, key, evidence, signature)

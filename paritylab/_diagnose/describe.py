@@ -8,9 +8,9 @@ from torch import Tensor
 
 from paritylab._core.keys import Key
 from paritylab._diagnose.evidence import Evidence
-from paritylab._diagnose.finding import Finding
 from paritylab._diagnose.patterns import Signature
 from paritylab._measure.sums import distance, norm
+from paritylab._result.finding import Finding
 
 _MAP_SIZE = 48
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from paritylab._core.keys import Key
 from paritylab._judge.terms import Terms
-from paritylab._measure.reading import Reading
 from paritylab._measure.sketch import as_real, sketch
+from paritylab._measure.snapshot import Snapshot
 from paritylab._measure.sums import distance
-from paritylab._state import Piece, Region
+from paritylab._state import Region, Shard
 
 
 @dataclass(kw_only=True)
@@ -36,11 +36,11 @@ class Evidence:
     """For a gradient, the candidate's at the step before."""
     other_sketches: Callable[[], Mapping[str, Tensor]] = dict
     """Of the reference's other tensors of this kind."""
-    parts: Callable[[], list[list[Tensor]]] = list
+    microbatches: Callable[[], list[list[Tensor]]] = list
     """The reference's weighted gradient on each of the candidate's parts, by rank and microbatch."""
 
     def as_sketch(self, tensor: Tensor) -> Tensor:
-        return tensor if self.sketched else sketch(as_real(Piece(tensor, Region(tuple(tensor.shape)))))
+        return tensor if self.sketched else sketch(as_real(Shard(tensor, Region(tuple(tensor.shape)))))
 
     def with_start(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """The candidate, the reference and the start, all in the form in which the start is known."""
@@ -56,22 +56,24 @@ def factors_of(terms: Terms, loss_scale: float) -> dict[str, float]:
     split = terms.candidate
     factors = {"world size": split.ranks, "microbatch count": split.microbatches, "loss scale": loss_scale}
     return factors | (
-        {"world size times the microbatch count": split.parts} if min(split.ranks, split.microbatches) > 1 else {}
+        {"world size times the microbatch count": split.total_microbatches}
+        if min(split.ranks, split.microbatches) > 1
+        else {}
     )
 
 
-def evidence_for(key: Key, candidate: Reading, reference: Reading, terms: Terms, **more: Any) -> Evidence:
+def evidence_for(key: Key, candidate: Snapshot, reference: Snapshot, terms: Terms, **more: Any) -> Evidence:
     """Copies, so that it outlives the readings. A recording gives whole tensors where it has them."""
     sketched = candidate.in_full is not None or key in candidate.sketches
     factors = factors_of(terms, candidate.facts.loss_scale)
     if candidate.in_full and reference.in_full and key in candidate.in_full and key in reference.in_full:
         candidate, reference, sketched = candidate.in_full, reference.in_full, False
-    ours, theirs = candidate.fetch([key]).get(key), reference.fetch([key]).get(key)
-    seen, expected = (whole.values if whole else None for whole in (ours, theirs))
+    actual, wanted = candidate.fetch([key]).get(key), reference.fetch([key]).get(key)
+    seen, expected = (whole.values if whole else None for whole in (actual, wanted))
     # Ranks may differ where the reference's do, as in BatchNorm's statistics.
     replicas = (
-        {rank: each.clone() for rank, each in ours.replicas.items()}
-        if ours and not (theirs and theirs.replicas)
+        {rank: each.clone() for rank, each in actual.replicas.items()}
+        if actual and not (wanted and wanted.replicas)
         else {}
     )
     if replicas and expected is not None:
@@ -80,13 +82,13 @@ def evidence_for(key: Key, candidate: Reading, reference: Reading, terms: Terms,
         candidate=seen if seen is None or replicas else seen.clone(),
         reference=None if expected is None else expected.clone(),
         replicas=replicas,
-        shards=ours.shards if ours else [],
+        shards=actual.shards if actual else [],
         factors=factors,
         sketched=sketched,
         **more,
     )
 
 
-def others_in(sketches: Reading, key: Key) -> dict[str, Tensor]:
+def others_in(sketches: Snapshot, key: Key) -> dict[str, Tensor]:
     alike = [other for other in sketches.keys(key.kind) if other != key]
     return {other.label: whole.values for other, whole in sketches.fetch(alike).items()}

@@ -1,13 +1,16 @@
 """Keeping one finding for each cause, with its downstream effects folded under it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 from paritylab._core.keys import Key, Kind
 from paritylab._diagnose.describe import effects
-from paritylab._diagnose.finding import Finding
 from paritylab._diagnose.patterns import Pattern
+from paritylab._result.finding import Finding
+
+Rule = Callable[..., object]
+"""A function of `_judge.rules`, whose name a finding keeps."""
 
 
 class Stage(Enum):
@@ -24,7 +27,10 @@ _MOST_FINDINGS = 20
 
 
 class Findings:
-    """Departures are grouped by stage. Within a stage, a tensor that has departed before is not news."""
+    """Departures are grouped by stage. Within a stage, a tensor that has departed before is not new.
+
+    The first departure always makes a finding, so nothing here can change a verdict.
+    """
 
     def __init__(self) -> None:
         self._all: list[Finding] = []
@@ -41,8 +47,9 @@ class Findings:
         ongoing = stage in self._broad and self._broad[stage][1] >= step - 1
         return key in self._accused or ongoing or len(self._all) >= _MOST_FINDINGS
 
-    def add(self, finding: Finding) -> int:
-        self._all.append(finding)
+    def add(self, finding: Finding, rule: Rule) -> int:
+        """Returns its number, which the other methods take as a `cause`."""
+        self._all.append(dataclasses.replace(finding, rule=rule.__name__))
         self._changed.add(len(self._all) - 1)
         return len(self._all) - 1
 
@@ -61,10 +68,10 @@ class Findings:
             self._changed.add(cause)
 
     def report(
-        self, stage: Stage, step: int, keys: list[Key], total: int, explain: Callable[[list[Key]], Finding]
+        self, stage: Stage, step: int, departed: Mapping[Key, Rule], total: int, explain: Callable[[list[Key]], Finding]
     ) -> None:
-        """Record one step's departures out of `total` tensors. `explain` runs only if some of them are news."""
-        if not keys:
+        """Record one step's departures out of `total` tensors. `explain` is called with those that are new."""
+        if not (keys := list(departed)):
             return
         news = [key for key in keys if not self.is_known(stage, key, step)]
         if not news:
@@ -74,7 +81,7 @@ class Findings:
             cause, last_step = self._latest.get(stage, (-1, -2))
             # A fault near its limit crosses it in different tensors at different steps.
             same = last_step >= step - 5 and cause >= 0 and _alike(self._all[cause], finding)
-            cause = cause if same else self.add(finding)
+            cause = cause if same else self.add(finding, departed[news[0]])
         self.fold(keys, cause)
         self._latest[stage] = cause, step
         upstream = self.spoils_forward(cause) or self._all[cause].phase == Kind.LOSS.phase
@@ -87,7 +94,7 @@ class Findings:
         return cause if last_step == step else None
 
     def spoils_forward(self, cause: int) -> bool:
-        """Recomputation that differs also moves the random numbers and the state that later passes meet."""
+        """Whether this finding affects later forward passes. A wrong recomputation does, through the generator."""
         found = self._all[cause]
         return found.phase in _BEFORE_GRADIENTS or Pattern(found.signature) is Pattern.RECOMPUTED_DIFFERENTLY
 

@@ -38,10 +38,10 @@ class _Examination:
         return ratio if remains <= min(self.slack * max(abs(ratio), 1), self.most, 0.3 * norm(seen)) else None
 
     def non_finite(self) -> Signature | None:
-        for ours, theirs, whose in ((self.seen, self.expected, "its"), (self.expected, self.seen, "the reference's")):
-            if count := int((~ours.isfinite() & theirs.isfinite()).sum()):
+        for one, other, whose in ((self.seen, self.expected, "its"), (self.expected, self.seen, "the reference's")):
+            if count := int((~one.isfinite() & other.isfinite()).sum()):
                 share = "Some" if self.evidence.sketched else f"{count}"
-                total = "" if self.evidence.sketched else f" {ours.numel()}"
+                total = "" if self.evidence.sketched else f" {one.numel()}"
                 return Signature(Pattern.NON_FINITE, f"{share} of {whose}{total} elements are NaN or infinity.")
         return None
 
@@ -66,15 +66,15 @@ class _Examination:
         if self.evidence.sketched or self.seen.numel() != shape.numel():
             return None
         seen, expected = self.seen.view(shape), self.expected.view(shape)
-        pieces = {rank: (at.of(seen).reshape(-1), at.of(expected).reshape(-1)) for rank, at in self.evidence.shards}
-        pieces = {rank: pair for rank, pair in pieces.items() if pair[1].any() or pair[0].any()}
-        errors = {rank: distance(*pair) / (norm(pair[1]) or 1) for rank, pair in pieces.items()}
+        shards = {rank: (at.of(seen).reshape(-1), at.of(expected).reshape(-1)) for rank, at in self.evidence.shards}
+        shards = {rank: pair for rank, pair in shards.items() if pair[1].any() or pair[0].any()}
+        errors = {rank: distance(*pair) / (norm(pair[1]) or 1) for rank, pair in shards.items()}
         # A shard is right only if rounding explains it, and it is far closer than the worst for its own size.
         rounding = min(max(self.evidence.limit, 1e-4 * self.error), self.slack) / (norm(self.expected) or 1)
         wrong = [rank for rank, error in errors.items() if error > min(rounding, 0.1 * max(errors.values()))]
-        if wrong and len(wrong) < len(pieces):
+        if wrong and len(wrong) < len(shards):
             return Signature(Pattern.ONE_SHARD, f"Only the shard of {_ranks(wrong)} wrong; the other shards are right.")
-        ratios = {rank: self.scale_between(*pair) for rank, pair in pieces.items()}
+        ratios = {rank: self.scale_between(*pair) for rank, pair in shards.items()}
         found = [ratio for ratio in ratios.values() if ratio is not None]
         noise = max(1e-4, self.evidence.limit / (norm(self.expected) or 1))
         if len(found) == len(ratios) > 1 and max(found) - min(found) > noise * max(map(abs, found)):
@@ -149,14 +149,14 @@ class _Examination:
         return None
 
     def partial_batch(self) -> Signature | None:
-        by_rank = [[self.vector(part) for part in parts] for parts in self.evidence.parts()]
+        by_rank = [list(map(self.vector, of_rank)) for of_rank in self.evidence.microbatches()]
         ranks, microbatches = len(by_rank), len(by_rank[0]) if by_rank else 0
-        for rank, parts in enumerate(by_rank if ranks > 1 else ()):
-            own = sum(parts[1:], parts[0])
+        for rank, of_rank in enumerate(by_rank if ranks > 1 else ()):
+            own = sum(of_rank[1:], of_rank[0])
             if self.is_explained_by(own * ranks) or self.is_explained_by(own):
                 return Signature(Pattern.NOT_REDUCED, f"It is rank {rank}'s own gradient, not the mean over ranks.")
         for index in range(microbatches if microbatches > 1 else 0):
-            alone = torch.stack([parts[index] for parts in by_rank]).sum(0)
+            alone = torch.stack([of_rank[index] for of_rank in by_rank]).sum(0)
             if self.is_explained_by(alone) or self.is_explained_by(alone * microbatches):
                 return Signature(Pattern.ONE_MICROBATCH, f"It is the gradient of microbatch {index} alone.")
         return None

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from paritylab._core.keys import Key, Kind
 from paritylab._diagnose.describe import plain_finding
 from paritylab._diagnose.evidence import Evidence
-from paritylab._diagnose.finding import Finding
 from paritylab._diagnose.patterns import Pattern, Signature
 from paritylab._diagnose.signatures import signature_of
 from paritylab._judge.policy import SAME_SETTING
-from paritylab._judge.settings import Settings
+from paritylab._judge.rules.settings import Settings
 from paritylab._measure.sums import distance, norm, vectors
+from paritylab._result.finding import Finding
 
 
 def setting_finding(step: int, key: Key, gap: float, candidate: Settings, reference: Settings) -> Finding:

@@ -1,1 +1,5 @@
-"""Numbers to clear, suspect or departed. Nothing here knows a tensor, a process or a sentence."""
+"""Every decision about a verdict, made on plain numbers. Nothing here knows a tensor or a process.
+
+policy.py has the constants, the floors modules say what a healthy error can be, rule.py holds an error against its
+floor, `rules` has a named function for each decision, and reasons.py lists what can make a verdict "inconclusive".
+"""

@@ -1,4 +1,4 @@
-"""When a floor is so high that clearing a gradient proves little."""
+"""Noticing floors that are so high that clearing a gradient proves little."""
 
 from collections import Counter
 

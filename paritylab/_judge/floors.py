@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
+from paritylab._core.formats import EPSILON, FP16_SMALLEST
 from paritylab._core.gaps import Gaps, relative
 from paritylab._core.keys import CARRIED, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors
 from paritylab._judge.terms import Terms
-
-_FP16_SMALLEST = 2.0**-24
 
 
 def least_floors(gaps: Gaps, terms: Terms, stored: np.ndarray, loss_scale: float) -> np.ndarray:
@@ -23,7 +21,7 @@ def least_floors(gaps: Gaps, terms: Terms, stored: np.ndarray, loss_scale: float
     shares = np.where(stored > 0, np.maximum(in_store, compute.unit / 2), 0)
     shares = np.where(is_gradient, terms.policy.unit * terms.policy.gradient_rounding, shares)
     shares = np.where(gaps.are(Kind.LOSS), np.maximum(stored, compute.unit * compute.loss_rounding), shares)
-    underflow = _FP16_SMALLEST / 2 * np.sqrt(gaps.count) * terms.candidate.ranks / loss_scale
+    underflow = FP16_SMALLEST / 2 * np.sqrt(gaps.count) * terms.candidate.ranks / loss_scale
     return shares * gaps.norm + underflow * (is_gradient & terms.fp16)
 
 
@@ -33,9 +31,9 @@ def means_the_same(twin: Gaps, yardstick: Gaps | None, unit: float) -> bool:
     usual = yardstick.overall(is_gradient) if yardstick else 0.0
     allowed = max(policy.SAME_MATHS, 2 * unit, 2 * usual)
     # State that is carried row by row comes out in another order, even at a step that it does not yet affect.
-    reordered = twin.are(*CARRIED) & (twin.error > max(policy.DOUBTFUL_ERROR, allowed))
+    reordered = twin.are(*CARRIED) & (twin.error > max(policy.REORDERED_ERROR, allowed))
     if yardstick:
-        reordered &= twin.distance > policy.JUMP * yardstick.distance
+        reordered &= twin.distance > policy.REORDERED_JUMP * yardstick.distance
     return twin.overall(is_gradient) <= allowed and not reordered.any()
 
 
@@ -44,12 +42,12 @@ def _standing_alone(gaps: Gaps, sizes: np.ndarray, by: float) -> np.ndarray:
     return (errors == errors.max()) & (errors > by * np.sort([0.0, *errors])[-2])
 
 
-def without_other_flips(twin: Gaps, gaps: Gaps, rules: policy.Policy) -> Gaps:
-    """A flip that moves several gradients is no floor for an error in one alone. `gaps` are the candidate's."""
+def without_changed_choices(twin: Gaps, gaps: Gaps, rules: policy.Policy) -> Gaps:
+    """A changed choice in a twin moves several gradients, so it does not excuse the candidate's error in one alone."""
     sizes = np.maximum(gaps.norm, gaps.typical(gaps.are(Kind.GRADIENT)))
-    unlike = _standing_alone(gaps, sizes, policy.JUMP) & ~_standing_alone(twin, sizes, policy.FLIP_SPREAD)
-    unflipped = rules.drift_rounding / rules.margin * rules.unit * sizes
-    return replace(twin, distance=np.where(unlike, np.minimum(twin.distance, unflipped), twin.distance))
+    unlike = _standing_alone(gaps, sizes, policy.LONE_ERROR) & ~_standing_alone(twin, sizes, policy.CHOICE_SPREAD)
+    without_choice = rules.drift_rounding / rules.margin * rules.unit * sizes
+    return replace(twin, distance=np.where(unlike, np.minimum(twin.distance, without_choice), twin.distance))
 
 
 @dataclass
@@ -57,17 +55,17 @@ class Noise:
     """The distances of one step's twins from the anchored step."""
 
     gaps: Gaps
-    """The candidate's, for their keys and norms."""
+    """The candidate's own distances from the anchored step."""
     terms: Terms
     least: np.ndarray
     same_forward: bool
     twins: list[Gaps] = field(default_factory=list)
     wide: list[Gaps] = field(default_factory=list)
-    """Twins that were nudged by more than rounding, to find flips. They speak only for this step."""
+    """Twins that were perturbed by more than rounding, to change choices. Their floors are not reused later."""
 
-    def allow_for_parts(self, norms: list[np.ndarray]) -> None:
-        """Each part of the batch is rounded before the parts are added, and they may be far larger than their sum."""
-        rounding = self.terms.policy.unit / 4 * np.sqrt(sum(norm**2 for norm in norms))
+    def allow_for_microbatches(self, norms: list[np.ndarray]) -> None:
+        """Each microbatch's gradient is rounded before they are added, and may be far larger than their sum."""
+        rounding = policy.MICROBATCH_ROUNDING * self.terms.policy.unit * np.sqrt(sum(norm**2 for norm in norms))
         self.least = np.maximum(self.least, rounding * self.gaps.are(Kind.GRADIENT, Kind.LOSS))
 
     def floors(self, *, confirmed: bool, with_wide: bool = True) -> Floors:
@@ -98,7 +96,7 @@ def _completed(
 
 
 class Cancellation:
-    """As a loss nears zero its terms cancel, but another formula may still round them at their first size."""
+    """As a loss nears zero its terms cancel, but another formula for it may still round them at their first size."""
 
     def __init__(self) -> None:
         self._largest: dict[Key, float] = {}
@@ -113,39 +111,41 @@ class Cancellation:
         rounded = policy.CANCELLED * EPSILON["fp32"] * np.fmax(terms, 0)
         # The loss reaches every gradient, so it is no excuse for one that is further off than the others.
         errors = gaps.error[(is_gradient := gaps.are(Kind.GRADIENT)) & np.isfinite(gaps.error)]
-        shared = np.quantile(errors, 0.75) * gaps.norm if len(errors) else 0
+        shared = np.quantile(errors, policy.SHARED_QUANTILE) * gaps.norm if len(errors) else 0
         return np.where(is_gradient, np.fmin(rounded, shared), rounded * is_loss)
 
 
 class FloorCache:
-    """Floors from an earlier step, rescaled. They can clear a tensor, but accuse none."""
+    """Floors from an earlier step, rescaled. They can clear a tensor, but one that fails them needs fresh twins."""
 
     def __init__(self) -> None:
         self._known: dict[Key, tuple[float, float, float]] = {}
         self._errors: dict[Key, float] = {}
         self._measured_at = -math.inf
-        self.same_forward = False
+        self._same_forward = False
 
     def store(self, step: int, noise: Noise) -> None:
         floors = noise.floors(confirmed=False, with_wide=False)
         self._known |= zip(noise.gaps.keys, zip(floors.noise, np.asarray(floors.along), noise.gaps.norm))
-        self._measured_at, self.same_forward = step, noise.same_forward
+        self._measured_at, self._same_forward = step, noise.same_forward
 
     def recall(self, step: int, gaps: Gaps, terms: Terms) -> Floors | None:
         if step - self._measured_at >= policy.FLOOR_LIFETIME or not all(key in self._known for key in gaps.keys):
             return None
         noise, along, then = np.array([self._known[key] for key in gaps.keys]).T
         if ((then == 0) & (gaps.norm > 0) & gaps.are(Kind.GRADIENT)).any():
-            return None  # it was zero then, as LoRA's first gradient is, and its floor says nothing of it now
+            return None  # a gradient that was zero then, as LoRA's first one is, has no floor to rescale
         growth = np.divide(gaps.norm, then, out=np.ones_like(then), where=then > 0)
-        # Noise need not follow the size of a tensor that is all noise.
+        # If a tensor that was all noise has grown, it now holds a real value, and its noise need not have grown.
         growth = np.where(noise >= policy.ALL_NOISE * then, np.minimum(growth, 1), growth)
         along = np.multiply(along, growth, out=along, where=np.isfinite(along))
-        return _completed(noise * growth, along, gaps, terms, self.same_forward, confirmed=False)
+        return _completed(noise * growth, along, gaps, terms, self._same_forward, confirmed=False)
 
     def jumped(self, gaps: Gaps) -> np.ndarray:
-        """Errors that grew suddenly. A floor that a chance flip has raised must not hide them."""
+        """Errors that grew suddenly. A floor that a changed choice once raised must not hide them."""
         before = np.array([self._errors.get(key, math.inf) for key in gaps.keys])
-        self._errors |= zip(gaps.keys, np.maximum(gaps.error, np.where(np.isfinite(before), before / 2, 0)))
+        self._errors |= zip(
+            gaps.keys, np.maximum(gaps.error, np.where(np.isfinite(before), before * policy.JUMP_MEMORY, 0))
+        )
         sizeable = gaps.count >= policy.FEW_ELEMENTS
         return sizeable & (gaps.error > policy.JUMP * np.maximum(before, EPSILON["fp32"]))

@@ -1,4 +1,9 @@
-"""The thresholds that decide a verdict, each with its reason. Changing one calls for a new scorecard."""
+"""The constants that decide a verdict. Each has one purpose, and stands with its reason.
+
+A *unit* is a format's rounding unit, such as 1.2e-7 for fp32. A *changed choice* is a ReLU, max-pool or top-k that
+rounding has tipped the other way, which moves a gradient far more than rounding itself does.
+After changing a constant, run the scorecards on a new seed, as CONTRIBUTING.md describes.
+"""
 
 import dataclasses
 import math
@@ -13,37 +18,39 @@ class Policy:
 
     unit: float
 
-    # The rule.
+    # For rule.py.
     margin: float = 8.0
     """An error departs at this multiple of its floor, which comes from few twins and can be low by chance."""
     steady_margin: float = 8.0
-    """For a large tensor where the forward passes agree, so that nothing can have flipped."""
+    """The margin of a large tensor when the two forward passes agree, so that no choice can have changed."""
     purity: float = 30.0
-    """A slope counts at this multiple of the error that remains. A flip in a dominant row nearly scales a gradient."""
+    """A slope must be this multiple of the remaining error, since a changed choice in one large row nearly scales."""
     scale_margin: float = 32.0
-    """...and at this multiple of its own floor, which is one number and so varies more than a norm."""
+    """A slope must also be this multiple of its own floor, which is one number and so varies more than a norm."""
     least_scale: float = 0.0
-    """...and from this size on."""
+    """A slope below this size never counts."""
     most_scale: float = math.inf
-    """From this size on it counts whatever error remains."""
+    """A slope of this size counts however large the remaining error is."""
 
-    # Floors measured by twins.
+    # For floors that twins measure.
     gradient_rounding: float = 1.0
-    """The least floor of a gradient, in units: twins can miss the rounding of the result itself."""
+    """The least floor of a gradient, in units, since twins can miss the rounding of the result itself."""
     loss_rounding: float = 2.0
-    """The same for the loss."""
+    """The least floor of the loss, in units."""
+    output_rounding: float = 2.0
+    """The least floor of a module's output, in units."""
     lone_loss_margin: float = 64.0
-    """A loss is one number, whose twins can agree by chance. Where no gradient departs it must be this far out."""
-    wide_nudge: float = 8.0
-    """Confirming twins move weights by this many units, to flip every ReLU and top-k that other kernels might."""
+    """The margin of a loss when no gradient departs. It is one number, so its twins can agree with it by chance."""
+    wide_perturbation: float = 8.0
+    """Confirming twins move the weights by this many units, to change every choice that other kernels might."""
 
-    # Allowances where no twin can be run.
+    # For runs that are not anchored.
     drift_rounding: float = 1024.0
-    """The floor, in units, of runs that go their own way: the rounding of long sums, magnified through the layers."""
-    flip: float = 0.1
-    """One flipped ReLU or top-k moves a gradient by up to this share, even at step 0."""
+    """Their floor, in units: the rounding of long sums, magnified through the layers."""
+    changed_choice: float = 0.1
+    """One changed choice moves a gradient by up to this share, even at step 0."""
     noise_share: float = 1e-4
-    """Tensors are padded by this share of all of their kind, since a gradient that is truly zero is all error."""
+    """Each norm is padded by this share of all norms of its kind, since a gradient that is truly zero is all error."""
     drift_purity: float = 100.0
     """Drift can grow this much in one step: in unstable training, or as a pure scale where one row dominates."""
 
@@ -54,92 +61,100 @@ class Policy:
 
 def _half(unit: float) -> Policy:
     """Half-precision noise is dense, so it varies little from step to step, and hardly moves a slope."""
-    return Policy(
-        unit=unit,
-        margin=4.0,
-        steady_margin=2.5,
-        purity=2.0,
-        scale_margin=4.0,
-        least_scale=3.2 * unit,
-        gradient_rounding=0.25,
-        loss_rounding=0.25,
-        lone_loss_margin=16.0,
-        wide_nudge=1.0,
-        drift_rounding=1.0,
-        flip=0.3,
-        noise_share=unit,
-        drift_purity=5.0,
-    )
+    rule = {"margin": 4.0, "steady_margin": 2.5, "purity": 2.0, "scale_margin": 4.0, "least_scale": 3.2 * unit}
+    twins = {"gradient_rounding": 0.25, "loss_rounding": 0.25, "output_rounding": 0.5, "lone_loss_margin": 16.0}
+    drift = {"drift_rounding": 1.0, "changed_choice": 0.3, "noise_share": unit, "drift_purity": 5.0}
+    return Policy(unit=unit, wide_perturbation=1.0, **rule, **twins, **drift)
 
 
 POLICIES = {name: _half(unit) if is_half(name) else Policy(unit=unit) for name, unit in EPSILON.items()}
-# Both optimizers get the same gradients, so nothing flips. A kernel that forms its bias correction in fp32 is
-# off by 3e-5, and rounding to the nearest weight alone can make a change look up to twice as long as it was.
+# Both optimizers get the same gradients, so no choice changes. A kernel that computes its bias correction in fp32 is
+# off by 3e-5, and rounding to the nearest weight can make an update look up to twice as long as it was.
 UPDATES = dataclasses.replace(POLICIES["fp32"], purity=2.0, scale_margin=8.0, least_scale=3e-4, most_scale=0.75)
 
-# A tensor of fewer elements has no reliable slope, and its norm varies as much as fp32 noise does.
-FEW_ELEMENTS = 16
-# From this size on, the norm of dense noise is steady to within a few percent.
-MANY_ELEMENTS = 128
+# ---- Tensors
+FEW_ELEMENTS = 16  # A smaller tensor has no reliable slope, and its norm varies as much as fp32 noise does.
+MANY_ELEMENTS = 128  # From this size on, the norm of dense noise is steady to within a few percent.
+ALL_NOISE = 0.2  # A tensor whose floor is this share of its norm is all noise, as a key bias's gradient is.
+NEGLIGIBLE = 0.1  # Noise in a gradient that is below this share of a typical gradient does no harm.
+DOUBTFUL_ERROR = 0.25  # A cleared error of this share of a tensor makes the verdict inconclusive.
+BLIND_LIMIT = 0.9  # With a limit this wide, a missing or doubled gradient would pass.
 
-# Opposite nudges: whichever way a unit on the edge must be pushed, one of a pair pushes it.
-ORDINARY_TWINS = 2
-CONFIRMING_TWINS = 8
-# Floors change slowly, but an error that jumps this much is looked at afresh, even below its limit.
-FLOOR_LIFETIME = 100
-JUMP = 32.0
-# A twin that is further off than this, and than twice an unshuffled one, computed something else.
-SAME_MATHS = 1e-4
-# Half-precision outputs that agree this closely came from the same kernels.
-SAME_FORWARD = 1e-5
-# Copies of one value agree to this many units, though initialisers round differently on other devices and versions.
-SAME_START = 16.0
-# A skipped step is healthy if the reference overflows at this multiple of the scale, for each part of the batch.
-OVERFLOW_HEADROOM = 4
-# Settings pass through fp32 in some libraries.
-SAME_SETTING = 1e-6
+# ---- Twins
+ORDINARY_TWINS = 2  # They are perturbed in opposite directions, so one tips any choice that is on the edge.
+CONFIRMING_TWINS = 8  # A suspect gets this many more, since a choice near the edge changes in only some of them.
+FLOOR_LIFETIME = 100  # Floors change slowly, so they are reused for this many steps.
+JUMP = 32.0  # An error that grows this much in a step gets fresh twins, even below its limit.
+JUMP_MEMORY = 0.5  # The error that a jump is measured from fades by this factor a step, so one low step is no jump.
+SAME_MATHS = 1e-4  # A twin with shuffled rows may be this far off, or twice as far as another, and still be a twin.
+REORDERED_ERROR = 0.25  # Carried state that shuffling moves this far depends on the order of the rows,
+REORDERED_JUMP = 32.0  # provided that it is also this many times as far off as in a twin without shuffling.
+MICROBATCH_ROUNDING = 0.25  # Each microbatch's gradient is rounded by this many units before they are added.
+VANISHED_ERROR = 0.1  # An error that shrinks to this share when both sides run in fp64 was rounding.
+SKETCH_ROUNDING = 4.0  # Sketches are summed in fp32, so those of equal tensors can differ by this many units.
+REPEAT_ERROR = 0.1  # A plain rerun that shows this share of the candidate's error means that the step does not repeat.
+SAME_FORWARD = 1e-5  # Half-precision outputs that agree this closely came from the same kernels.
+ONSET_SPREAD = 2.0  # An error within this factor at the step before, cleared only narrowly, was the same fault.
 
-# A tensor whose floor is this share of its norm is all noise.
-ALL_NOISE = 0.2
-# Noise in a gradient below this share of a typical one, such as a key bias's, is harmless.
-NEGLIGIBLE = 0.1
-# A cleared error of this share of a tensor leaves the comparison inconclusive.
-DOUBTFUL_ERROR = 0.25
-# With a limit this wide, a missing or doubled gradient would pass.
-BLIND_LIMIT = 0.9
+# ---- Twins that are whole runs of a script, and can neither shuffle rows nor run in fp64
+# Confirming pairs go to these multiples of the wide perturbation, and their distances are divided by it again. That
+# keeps a changed choice, and takes out what merely grew with the perturbation.
+SCRIPT_PERTURBATIONS = (1, 4, 7)
+CANCELLED = 32.0  # Terms of a loss, such as logits, may be this multiple of the largest loss so far.
+SHARED_QUANTILE = 0.75  # A fallen loss excuses only an error that the gradient at this quantile has too.
+LONE_ERROR = 32.0  # An error this many times the next largest is not the work of a changed choice.
+SETTLED_SCALE = 12.0  # A slope of this many floors is beyond chance, so no further twin is run for it.
+UNREPEATABLE_ERROR = 2.0**-10  # No fp32 twin of a script that repeats itself is this far off, bar a changed choice.
+UNREPEATABLE_STEPS, UNREPEATABLE_SHARE = 3, 0.25  # Changed choices do not hit all twins at so many of the steps.
+SAME_LOSS_UNITS = 0.1  # Gradients at the model's output that agree this well come from losses in the same units.
+OTHER_LOSS_JUMP = 32.0  # A change to the training does not move the loss this many times as far as the gradients,
+OTHER_LOSS_ERROR = 1e-4  # and from this size on, such a loss is taken to be reported differently.
+SKIPS_IN_A_ROW = 3  # A scaler that halves its scale this often in vain has met more than an overflow.
+OVERFLOW_HEADROOM = 4  # A skipped step is healthy if the reference overflows at this multiple of the scale.
 
-# A half-precision slope that lasts counts from this many units, at these (steps, Student's t).
-LASTING_SLOPE = 0.64
-WINDOWS = ((10, 12.0), (20, 6.0))
+# ---- A half-precision slope that lasts
+LASTING_SLOPE = 0.64  # It counts from this many units, which healthy kernels have not been seen to reach.
+WINDOWS = ((10, 12.0), (20, 6.0))  # Steps, each with the Student's t that noise over so many steps does not reach.
 
-# Without anchoring: an error may grow this much in a step, and a gradient this much faster than the weights drift.
-DRIFT_GROWTH = 4.0
-DRIFT_MAGNIFIED = 32.0
-# The share of units that flip grows with the drift, and so the error that they cause with its root...
-FLIPS_PER_ROOT = 500.0
-# ...up to that of an expert that gets other tokens, whose unrelated gradient is off by about the root of 2.
-UNRELATED = 1.5
-# A flip moves some second gradient at least an eighth as far as the first, and the loss ten times as far at most.
-FLIP_SPREAD = 8.0
-LOSS_PER_GRADIENT = 10.0
-# Where a few outliers dominate, half-precision rounding moves some gradients this much further than most.
-OUTLIER_SPREAD = 8.0
-# Adam turns noise into whole updates, so they are judged only where the gradients agree this well.
-SETTLED_GRADIENT = 0.02
+# ---- Updates
+SAME_SETTING = 1e-6  # Settings such as the learning rate pass through fp32 in some libraries.
+CHANGE_ROUNDING = 2.0  # An update takes several operations, so its change is rounded by this many units.
+DECAY_ROUNDING = 4.0  # Weight decay multiplies all elements by one factor, which is off by up to this many fp32 units.
+NORM_ROUNDING = 4.0  # A global norm is off by at least this many fp32 units, whatever the number of its terms.
+NOISY_UPDATE = 3e-4  # If twins move an update by more than this share, its optimizer magnifies rounding.
+UNANCHORED_STATE = 2.0  # A follower's own optimizer state gathers as much rounding as a change of this many norms.
 
-# A script's twins cannot shuffle rows or run in fp64, so its confirming pairs go to these multiples of the wide nudge.
-# Their distances are divided by the multiple again, which keeps a flip and takes out what merely grew with the nudge.
-SCRIPT_NUDGES = (1, 4, 7)
-# Nor can they run the other side's loss, whose terms, such as logits, may be this multiple of the largest loss so far.
-CANCELLED = 32.0
-# With dropout on, an output has departed once it is this many times as far off as with dropout off.
-MASK_MARGIN = 10.0
-# Dropout sees the same values or gradients on two sides if the sums of their squares agree to this many roots of the
-# rounding unit. That is far above rounding, even in a deep model, and far below what another place gives.
+# ---- Starting and resuming
+SAME_START = 16.0  # Starting weights agree to this many units, though initialisers differ between devices and versions.
+SAME_STATE = 1e-6  # Weights that agree this well are from the same step of the same run.
+NEAREST_STEP = 0.3  # A run that resumed from its own checkpoint is this much nearer to one step than to any other.
+RESTORED_SHARE = 0.5  # If this share of the trained parameters match, the checkpoint is the straight run's.
+SAME_CHECKPOINT = 3e-4  # A checkpoint from another run of the same script has drifted by no more than this share.
+OTHER_CHECKPOINT = 0.9  # One from a different script may be off by anything short of lost or doubled state.
+CLOSE_MOMENTS = 0.2  # Runs whose typical moments agree this well have had much the same gradients.
+
+# ---- Runs that are not anchored
+DRIFT_GROWTH = 4.0  # An error may grow this much in a step.
+DRIFT_MAGNIFIED = 32.0  # A gradient may be off by this multiple of the weights' drift.
+DRIFT_CANCELLED = 16.0  # As a loss falls its terms cancel, but stay rounded by this many units of their first size.
+ZERO_GRADIENT = 0.04  # A tensor below this share of its padded norm is truly zero, and what it holds is noise.
+NOISY_ALLOWANCE = 4.0  # Such a tensor, and one of few elements, gets this multiple of the usual allowance.
+LOSS_PER_DRIFT = 4.0  # The loss may move this many times as far as its first-order estimate from the drift.
+LOSS_PER_GRADIENT = 10.0  # A changed choice moves the loss at most this many times as far as a typical gradient.
+STATE_PER_GRADIENT = 4.0  # It moves optimizer state at most this many times as far as that state's own gradient.
+CHOICES_PER_ROOT = 500.0  # The error from changed choices grows with the root of the drift, by this factor,
+UNRELATED = 1.5  # up to that of an expert that gets other tokens, whose gradient is off by about the root of 2.
+CHOICE_SPREAD = 8.0  # A changed choice moves some second gradient at least an eighth as far as the first.
+OUTLIER_SPREAD = 8.0  # Where outliers dominate, half precision moves some gradients this much further than most.
+SETTLED_GRADIENT = 0.02  # Adam turns noise into whole updates, so one is judged only if its gradient agrees this well,
+UNPADDED = 0.9  # and if the gradient's own norm is this share of its padded norm.
+GROSS_UPDATE = 0.9  # Such an update departs if it is off by this share, as a missing or doubled one is,
+UPDATE_PURITY = 8.0  # or if its slope is this multiple of the remaining error, which Adam magnifies.
+
+# ---- Inputs and dropout
+EVEN_WEIGHTS = 1e-4  # Weights of tokens that are this close differ only by the rounding of a division.
+MASK_MARGIN = 10.0  # An output has other masks if it is this many times as far off with dropout as without,
+LEAST_MASK_ERROR = 0.1  # and off by this share of the root of the rate, which is what another mask would cause.
+# Dropout sees the same values on two sides if their sums of squares agree to this many roots of the unit. That is far
+# above rounding, even in a deep model, and far below what dropout in another place gives.
 SAME_DROPPED = 2.0
-# No further twins are run for a slope of this many floors.
-SETTLED_SCALE = 12.0
-# A follower keeps its own optimizer's state, whose rounding adds up as if a step changed it this many times over.
-UNANCHORED_STATE = 2.0
-# A flip can put one twin far off. A script that is far from all its twins at this many steps does not repeat itself.
-UNREPEATABLE_STEPS = 3

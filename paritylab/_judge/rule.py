@@ -16,13 +16,13 @@ class Floors:
     noise: np.ndarray
     """Measured or derived rounding, in any direction."""
     along: np.ndarray | float = math.inf
-    """The part of it that is a pure scale. A flipped ReLU raises `noise`, but not this. Infinite: judge no slope."""
+    """The part of it that is a pure scale. A changed choice raises only `noise`. If infinite, no slope is judged."""
     allowance: np.ndarray | float = 0.0
     """An error that passes although it is not shown to be rounding."""
     ceiling: np.ndarray | float = 0.0
     """An error that fails but is smaller than this could be healthy after all, and is only a suspect."""
     steady: bool = False
-    """Nothing can have flipped."""
+    """The two forward passes agree, so no ReLU or top-k choice can have changed."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Ruling:
     gaps: Gaps
     floors: Floors
     limit: np.ndarray
-    """On the distance."""
+    """The largest distance that passes."""
     scale_limit: np.ndarray
-    """On the slope."""
+    """The largest slope that passes."""
     suspect: np.ndarray
     departed: np.ndarray
 

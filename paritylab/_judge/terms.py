@@ -17,16 +17,16 @@ class Declared:
     start: str | None = None
     """A format through which the starting weights have passed."""
     ranks: int = 1
-    """Counting only those that split the batch."""
+    """The data-parallel ones, among which the batch is split."""
     microbatches: int = 1
     clips: bool = False
     optimizer: str = ""
     device: str = "cpu"
     smooth: bool = False
-    """The model is known to have nothing that flips on rounding."""
+    """The model is known to have no ReLU, top-k or other choice that rounding could change."""
 
     @property
-    def parts(self) -> int:
+    def total_microbatches(self) -> int:
         return self.ranks * self.microbatches
 
 
@@ -54,7 +54,7 @@ class Terms:
 
     @property
     def fp16(self) -> bool:
-        """Gradients can overflow and underflow."""
+        """Whether gradients pass through fp16, where they can overflow and underflow."""
         return any("fp16" in (side.compute, side.reduce) for side in (self.reference, self.candidate))
 
     @property
@@ -63,7 +63,7 @@ class Terms:
 
     @property
     def same_split(self) -> bool:
-        return self.candidate.parts == self.reference.parts
+        return self.candidate.total_microbatches == self.reference.total_microbatches
 
     @property
     def same_optimizer(self) -> bool:
@@ -75,7 +75,7 @@ class Terms:
 
     @property
     def one_clips(self) -> bool:
-        """The other may clip in a hook, so only the gradients that the optimizers get can be compared."""
+        """The other side may clip in a hook, so only the gradients that the optimizers get can be compared."""
         return self.candidate.clips != self.reference.clips
 
     @property

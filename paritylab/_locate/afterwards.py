@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from paritylab._core.keys import Key, Kind
-from paritylab._diagnose.finding import Finding
-from paritylab._diagnose.site import Part, Place
-from paritylab._locate.distances import gap, size
-from paritylab._locate.stack import definition
-from paritylab._locate.writes import Write
+from paritylab._core.site import Part, Place
+from paritylab._instrument.tracing.distances import gap, size
+from paritylab._instrument.tracing.stack import definition
+from paritylab._instrument.tracing.writes import Write
+from paritylab._result.finding import Finding
 from paritylab.engines import Engine, Plain
 from paritylab.recipe import Recipe
 
@@ -20,9 +20,9 @@ _MODULES_AGREE = "The modules agree, and autograd delivers the right gradient."
 
 
 def _distance(write: Write, whole: Tensor | None) -> float:
-    if write.piece is None or whole is None or write.piece.region.shape != tuple(whole.shape):
-        return 0.0 if write.piece is whole else size(whole) or float("inf")
-    values, region = write.piece
+    if write.shard is None or whole is None or write.shard.region.shape != tuple(whole.shape):
+        return 0.0 if write.shard is whole else size(whole) or float("inf")
+    values, region = write.shard
     return gap(values, region.of(whole) if region.start else whole)
 
 
@@ -79,8 +79,8 @@ class InLoop(Afterwards):
         own, several = [write for write in writes if write.stack], len(self.histories) > 1
         if own and (was_right or self._spoiling(delivered)[1]):
             return self._at("loop", f"{_MODULES_AGREE} The script then changes it.", own[0], own)
-        versions = [write.piece for history in self.histories for write in history]
-        if versions and all(piece and piece.values.any() for piece in versions if not piece or piece.values.numel()):
+        versions = [write.shard for history in self.histories for write in history]
+        if versions and all(shard and shard.values.any() for shard in versions if not shard or shard.values.numel()):
             return self._place("loop", f"{_MODULES_AGREE} But .grad was not cleared before. Look for zero_grad().")
         if several and own and not self.wrapped:
             return self._at(

@@ -3,16 +3,16 @@
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from paritylab._instrument.tracing.distances import gap
+from paritylab._instrument.tracing.trace import Call, Crossing, Gate, Operation, OperatorTrace, Role
 from paritylab._locate.departures import Pair
-from paritylab._locate.distances import gap
-from paritylab._locate.transcript import Call, Crossing, Gate, Operation, Role, Transcript
 
 
-def _calls(side: Transcript) -> set[Call]:
+def _calls(side: OperatorTrace) -> set[Call]:
     return {gate.call for gate in side.crossings}
 
 
-def unshared(own: Transcript, other: Transcript, operations: list[Operation]) -> list[Call]:
+def unshared(own: OperatorTrace, other: OperatorTrace, operations: list[Operation]) -> list[Call]:
     """The calls that run these operations, and that the other side does not make although it has the module."""
     made = _calls(other)
     outermost = (next((c for c in each.scope if c not in made and c[0] in other.classes), None) for each in operations)
@@ -21,26 +21,26 @@ def unshared(own: Transcript, other: Transcript, operations: list[Operation]) ->
 
 def extra(pair: Pair, operations: list[Operation]) -> list[Call]:
     """Of the candidate's. A module that it calls on a chunk at a time has not been judged, and may be at fault."""
-    theirs = pair.reference
+    wanted = pair.reference
     outputs = [
-        (gate, own) for gate in theirs.crossings if not gate.entering and (own := theirs.tensor_at(gate)) is not None
+        (gate, own) for gate in wanted.crossings if not gate.entering and (own := wanted.tensor_at(gate)) is not None
     ]
     unjudged = {gate.call[0] for gate, own in outputs if pair.guide.tensor_at(gate, own) is None}
-    return [call for call in unshared(pair.candidate, theirs, operations) if call[0] not in unjudged]
+    return [call for call in unshared(pair.candidate, wanted, operations) if call[0] not in unjudged]
 
 
-def crossing_of(side: Transcript, call: Call) -> Crossing:
+def crossing_of(side: OperatorTrace, call: Call) -> Crossing:
     return next(crossing for gate, crossing in side.crossings.items() if gate.call == call)
 
 
-def as_operation(side: Transcript, call: Call) -> Operation:
+def as_operation(side: OperatorTrace, call: Call) -> Operation:
     """It belongs to the caller."""
     crossing = crossing_of(side, call)
     scope = tuple(takewhile(lambda each: each != call, crossing.scope))  # an output's lies within the call
     return Operation(f"the call of {call[0]}", Role.OPERATOR, scope, crossing.stack, [])
 
 
-def without_grad(side: Transcript, operation: Operation) -> Operation | None:
+def without_grad(side: OperatorTrace, operation: Operation) -> Operation | None:
     """The outermost call around it that its caller makes with gradients turned off."""
     found = (call for call in operation.scope if call in side.without_grad and call in _calls(side))
     return next((as_operation(side, call) for call in found), None)
@@ -67,27 +67,27 @@ class Argument(NamedTuple):
 def _differ(pair: Pair, seen: Any, expected: Any) -> bool:
     if not isinstance(seen, Gate) or not isinstance(expected, Gate) or seen == expected:  # one gate is judged as such
         return bool(seen != expected)
-    if (theirs := pair.reference.tensor_at(expected)) is None or (ours := pair.guide.tensor_at(seen, theirs)) is None:
+    if (wanted := pair.reference.tensor_at(expected)) is None or (actual := pair.guide.tensor_at(seen, wanted)) is None:
         return False
-    return gap(ours, theirs) > pair.margin * pair.floor(theirs, pair.twin.tensor_at(expected))
+    return gap(actual, wanted) > pair.margin * pair.floor(wanted, pair.twin.tensor_at(expected))
 
 
 def _shapes(pair: Pair, given: Argument) -> Argument | None:
     """As many numbers under another shape broadcast in another way."""
-    ours, theirs = pair.candidate.tensor_at(given.seen), pair.reference.tensor_at(given.expected)
-    if ours is None or theirs is None or ours.numel() != theirs.numel():
+    actual, wanted = pair.candidate.tensor_at(given.seen), pair.reference.tensor_at(given.expected)
+    if actual is None or wanted is None or actual.numel() != wanted.numel():
         return None
-    return Argument(f"the shape of {given.name}", tuple(ours.shape), tuple(theirs.shape))
+    return Argument(f"the shape of {given.name}", tuple(actual.shape), tuple(wanted.shape))
 
 
 def other_arguments(pair: Pair, call: Call) -> list[Argument]:
     """Of a module of one class on both sides, since another class may need others."""
     sides = pair.candidate, pair.reference
-    ours, theirs = (side.arguments.get(call, {}) for side in sides)
+    actual, wanted = (side.arguments.get(call, {}) for side in sides)
     if call not in _calls(sides[0]) or sides[0].classes.get(call[0]) != sides[1].classes.get(call[0]):
         return []
-    both = [Argument(name, seen, theirs[name]) for name, seen in ours.items() if name in theirs]
+    both = [Argument(name, seen, wanted[name]) for name, seen in actual.items() if name in wanted]
     both += [shapes for each in both if each.tensors == 2 and (shapes := _shapes(pair, each))]
     # A count of rows is smaller in each part of a split batch.
-    counts = lambda each: len(pair.guide.parts) > 1 and type(each.seen) is int
+    counts = lambda each: len(pair.guide.microbatches) > 1 and type(each.seen) is int
     return [each for each in both if _differ(pair, *each[1:]) and not counts(each)]

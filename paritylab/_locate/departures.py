@@ -10,10 +10,10 @@ from torch import Tensor
 
 from paritylab._core.formats import EPSILON
 from paritylab._core.precision import format_of
+from paritylab._instrument.tracing.distances import gap, size
+from paritylab._instrument.tracing.guide import Guide
+from paritylab._instrument.tracing.trace import Gate, OperatorTrace, Scope
 from paritylab._judge import policy
-from paritylab._locate.distances import gap, size
-from paritylab._locate.guide import Guide
-from paritylab._locate.transcript import Gate, Scope, Transcript
 
 _WEAKER = 100.0
 """A departure this many times weaker than the strongest may be a less accurate kernel, and comes after it."""
@@ -29,12 +29,12 @@ class Pair:
     """One pass of the reference, with its twin and the candidate's passes over the same rows."""
 
     guide: Guide
-    reference: Transcript
-    twin: Transcript
+    reference: OperatorTrace
+    twin: OperatorTrace
 
     @property
-    def candidate(self) -> Transcript:
-        return self.guide.parts[0]
+    def candidate(self) -> OperatorTrace:
+        return self.guide.microbatches[0]
 
     @property
     def margin(self) -> float:
@@ -110,9 +110,9 @@ def departures(pair: Pair) -> Iterator[Departure]:
                 yield Departure(pair, "forward", gate, position, distance, size(expected), floor, unused)
         if not guide.passes_gradient(gate) or not reference.passes_gradient(gate):
             continue
-        ours, theirs = guide.gradient_at(gate, expected.shape), reference.gradient_at(gate)
-        if distance := gap(ours, theirs):
-            floor, norm = pair.floor(theirs, twin.gradient_at(gate)), size(theirs)
+        actual, wanted = guide.gradient_at(gate, expected.shape), reference.gradient_at(gate)
+        if distance := gap(actual, wanted):
+            floor, norm = pair.floor(wanted, twin.gradient_at(gate)), size(wanted)
             if floor >= policy.ALL_NOISE * norm:  # it may be exactly zero in one kernel and not in another
                 floor = max(floor, guide.unit * typical * math.sqrt(expected.numel()))
             if distance > pair.margin * floor:

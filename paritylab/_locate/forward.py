@@ -11,11 +11,11 @@ from torch import Tensor
 
 from paritylab._core.formats import EPSILON
 from paritylab._core.precision import format_of
+from paritylab._instrument.tracing.distances import gap, size
+from paritylab._instrument.tracing.operators import NAMESPACES, tensors_in
+from paritylab._instrument.tracing.trace import Call, Operation, OperatorTrace, Role, Slot
 from paritylab._locate import calls
-from paritylab._locate.distances import gap, size
-from paritylab._locate.operators import NAMESPACES, tensors_in
 from paritylab._locate.segments import Blame, Segment
-from paritylab._locate.transcript import Call, Operation, Role, Slot, Transcript
 from paritylab._locate.wiring import trail
 
 
@@ -25,25 +25,27 @@ class Forward(Segment):
 
     def left_out(self) -> list[Call]:
         """The reference's calls on the way to the tensor that the candidate does not make."""
-        operations = self._real(self.theirs, self._their_graph.walk(lambda value: False)[0])
-        return calls.unshared(self.theirs, self.ours, operations)
+        operations = self._real(self.reference, self._reference_graph.walk(lambda value: False)[0])
+        return calls.unshared(self.reference, self.candidate, operations)
 
     def _in_calls(self, blame: Blame | None) -> Blame | None:
         """A module that computes what it should is not at fault for being called."""
-        extra = calls.extra(self.pair, self._real(self.ours, self._our_graph.walk(lambda value: False)[0]))
+        extra = calls.extra(self.pair, self._real(self.candidate, self._candidate_graph.walk(lambda value: False)[0]))
         if blame and blame.is_proven:
             return blame
         if blame:  # what goes wrong before a call, as in a router, may be why it is made
-            before = takewhile(lambda each: each is not blame.operation, self.ours.operations)
+            before = takewhile(lambda each: each is not blame.operation, self.candidate.operations)
             begun = {call for each in (*before, blame.operation) for call in each.scope}
             extra = [call for call in extra if call in begun]
         missing = self.left_out()
         if not (extra := [call for call in extra if missing or (blame and call in blame.operation.scope)]):
             return blame
         name, count = extra[0]
-        earlier = [line for each in range(count) for line in calls.as_operation(self.ours, (name, each)).stack[:1]]
+        earlier = [line for each in range(count) for line in calls.as_operation(self.candidate, (name, each)).stack[:1]]
         return Blame(
-            calls.as_operation(self.ours, extra[0]), "is one that the reference does not make", further_lines=earlier
+            calls.as_operation(self.candidate, extra[0]),
+            "is one that the reference does not make",
+            further_lines=earlier,
         )
 
     def _in_arguments(self, blame: Blame | None) -> Blame | None:
@@ -61,7 +63,7 @@ class Forward(Segment):
             if not (passed := [each for each in passed if kind(each) in map(kind, given)]):
                 break
             call, given = outer, passed
-        caller, listed = calls.as_operation(self.ours, call), "; ".join(map(str, given))
+        caller, listed = calls.as_operation(self.candidate, call), "; ".join(map(str, given))
         if explains:
             return Blame(caller, f"has other arguments than the reference's: {listed}", [blame.operation])
         blame.why += f". Also, {caller.name} has other arguments than the reference's: {listed}"
@@ -72,39 +74,43 @@ class Forward(Segment):
 
     def _only_adds_or_omits(self, call: Call, blame: Blame) -> bool:
         """Both sides run the same code in that call, but for a branch. Within torch's own, no line is the user's."""
-        ours, theirs = (
+        candidate, reference = (
             Counter(each.name for each in side.operations if call in each.scope and each.role is Role.OPERATOR)
-            for side in (self.ours, self.theirs)
+            for side in (self.candidate, self.reference)
         )
-        return ours < theirs or theirs < ours or blame.operation.stack == calls.as_operation(self.ours, call).stack
+        return (
+            candidate < reference
+            or reference < candidate
+            or blame.operation.stack == calls.as_operation(self.candidate, call).stack
+        )
 
     def _is_misplaced(self) -> bool:
         """What the call is given is computed rightly, but the reference hands in another."""
         # From here on, the reference has the candidate's tensor too.
-        earlier = takewhile(lambda gate: gate != self.departure.at, self.theirs.crossings)
-        crossed = [self.theirs.crossings[gate].before for gate in earlier]
+        earlier = takewhile(lambda gate: gate != self.departure.at, self.reference.crossings)
+        crossed = [self.reference.crossings[gate].before for gate in earlier]
         return self.departure.is_handed_in and all(
             self._agrees(start) or any(self._matches(start, False, other, False) for other in crossed)
-            for start in self._our_graph.starts
+            for start in self._candidate_graph.starts
         )
 
     def _in_operators(self) -> Blame | None:
-        if self._our_graph.is_passed_on:
+        if self._candidate_graph.is_passed_on:
             return None
-        indices, _, right = self._our_graph.walk(self._agrees)
-        operations = [each for each in self._real(self.ours, indices) if each.role is not Role.FUNCTION]
+        indices, _, right = self._candidate_graph.walk(self._agrees)
+        operations = [each for each in self._real(self.candidate, indices) if each.role is not Role.FUNCTION]
         for operation in operations:
-            if _computes_something_else(self.ours, operation):
+            if _computes_something_else(self.candidate, operation):
                 return Blame(
                     operation, "does not return what torch's own operator gives for its arguments", is_proven=True
                 )
-        theirs = [each for each in self._their_unmatched() if each.role is not Role.FUNCTION]
-        if not (operations := self._without_unshared_constants(operations, theirs)) or self._is_misplaced():
+        reference = [each for each in self._reference_unmatched() if each.role is not Role.FUNCTION]
+        if not (operations := self._without_unshared_constants(operations, reference)) or self._is_misplaced():
             return None
         ready = [each for each in operations if right.issuperset(each.inputs)]
-        their_ready = [each for each in theirs if each.inputs and self._is_ready(each)]
+        reference_ready = [each for each in reference if each.inputs and self._is_ready(each)]
         for operation in ready:
-            for other in their_ready:
+            for other in reference_ready:
                 if other.name == operation.name and len(other.inputs) == len(operation.inputs):
                     same_line = other.stack[:1] == operation.stack[:1]
                     if arguments := _other_arguments(operation, other):
@@ -112,70 +118,75 @@ class Forward(Segment):
                         return Blame(operation, why, [], other, settings=[each[1:] for each in arguments])
                     if same_line or len(operations) == 1:
                         return self._mixed_up(Blame(operation, "gives another result", [], other))
-        first = next((each for each in ready if not _is_constant(self.ours, each)), operations[0])
-        layouts = _layouts(self.ours, first.outputs)
-        alike = [each for each in theirs if layouts & _layouts(self.theirs, each.outputs)]
-        counterpart = next(chain((each for each in their_ready if each.name == first.name), alike, theirs), None)
+        first = next((each for each in ready if not _is_constant(self.candidate, each)), operations[0])
+        layouts = _layouts(self.candidate, first.outputs)
+        alike = [each for each in reference if layouts & _layouts(self.reference, each.outputs)]
+        counterpart = next(chain((each for each in reference_ready if each.name == first.name), alike, reference), None)
         return self._mixed_up(
             Blame(first, "is the first to compute a value that the reference never has", operations, counterpart)
         )
 
-    def _without_unshared_constants(self, operations: list[Operation], theirs: list[Operation]) -> list[Operation]:
+    def _without_unshared_constants(self, operations: list[Operation], reference: list[Operation]) -> list[Operation]:
         """A mask that is built outside has no counterpart if the other side's kernel takes none, or another kind."""
         owner = self.departure.owner
 
-        def handed_in(side: Transcript, among: list[Operation]) -> set[int]:
+        def handed_in(side: OperatorTrace, among: list[Operation]) -> set[int]:
             outside = [each for each in among if each.scope[: len(owner)] != owner and _is_constant(side, each)]
             return {v for each in outside for v in each.outputs} - {v for each in outside for v in each.inputs}
 
-        shared = _layouts(self.theirs, handed_in(self.theirs, theirs))
-        unshared = {value for value in handed_in(self.ours, operations) if not shared & _layouts(self.ours, [value])}
-        kept = self._our_graph.walk(lambda value: value in unshared or self._agrees(value))[0]
-        return [each for each in self._real(self.ours, kept) if each.role is not Role.FUNCTION]
+        shared = _layouts(self.reference, handed_in(self.reference, reference))
+        unshared = {
+            value for value in handed_in(self.candidate, operations) if not shared & _layouts(self.candidate, [value])
+        }
+        kept = self._candidate_graph.walk(lambda value: value in unshared or self._agrees(value))[0]
+        return [each for each in self._real(self.candidate, kept) if each.role is not Role.FUNCTION]
 
     def _mixed_up(self, blame: Blame) -> Blame:
         """If both sides run that operator on different tensors, the first line on the way back that differs."""
-        equal = lambda ours, theirs: self._matches(ours, False, theirs, False)
+        equal = lambda candidate, reference: self._matches(candidate, False, reference, False)
         # Failing that, the same numbers may be broadcast along another dimension.
-        alike = lambda ours, theirs: (
-            equal(ours, theirs) and _layouts(self.ours, [ours]) == _layouts(self.theirs, [theirs])
+        alike = lambda candidate, reference: (
+            equal(candidate, reference)
+            and _layouts(self.candidate, [candidate]) == _layouts(self.reference, [reference])
         )
         if not (other := blame.counterpart):
             return blame
-        tests = [equal, alike] if len(self.pair.guide.parts) == 1 else [equal]
-        trails = (trail((self.ours, self.theirs), blame.operation, other, test) for test in tests)
-        if not (turns := next(filter(None, trails), None)):
+        tests = [equal, alike] if len(self.pair.guide.microbatches) == 1 else [equal]
+        trails = (trail((self.candidate, self.reference), blame.operation, other, test) for test in tests)
+        if not (forks := next(filter(None, trails), None)):
             return blame
-        turn = next((each for each in turns if not each.reads_alike), turns[0])
+        fork = next((each for each in forks if not each.reads_alike), forks[0])
         why = "is given other tensors than in the reference"
-        if turn.operation is not blame.operation:
+        if fork.operation is not blame.operation:
             why = f"hands on what makes {blame.operation.name} get other tensors than in the reference"
         # A line that the sides share is cleared only if there is one that they do not.
-        lines = [each.stack[0] for each in turns if turn.reads_alike or not each.reads_alike]
-        suspects = blame.suspects if turn is turns[0] else []
-        return Blame(turn.operation, why, suspects, blame.counterpart, turn.stack, lines, turn.counterpart)
+        lines = [each.stack[0] for each in forks if fork.reads_alike or not each.reads_alike]
+        suspects = blame.suspects if fork is forks[0] else []
+        return Blame(fork.operation, why, suspects, blame.counterpart, fork.stack, lines, fork.counterpart)
 
     def _is_ready(self, operation: Operation) -> bool:
-        producers = (self.theirs.values[value].producer for value in operation.inputs)
+        producers = (self.reference.values[value].producer for value in operation.inputs)
         return all(
-            value in self._matched or made is None or self.theirs.operations[made].role is Role.BOUNDARY
+            value in self._matched or made is None or self.reference.operations[made].role is Role.BOUNDARY
             for value, made in zip(operation.inputs, producers)
         )
 
 
-def _is_constant(side: Transcript, operation: Operation) -> bool:
+def _is_constant(side: OperatorTrace, operation: Operation) -> bool:
     return not any(side.values[value].learned for value in operation.outputs)
 
 
-def _layouts(side: Transcript, values: Iterable[int]) -> set[tuple[torch.Size, bool]]:
+def _layouts(side: OperatorTrace, values: Iterable[int]) -> set[tuple[torch.Size, bool]]:
     tensors = (side.values[value].tensor for value in values)
     return {(tensor.shape, tensor.is_floating_point()) for tensor in tensors if tensor is not None}
 
 
-def _other_arguments(ours: Operation, theirs: Operation) -> list[calls.Argument]:
-    if not ours.invocation or not theirs.invocation:
+def _other_arguments(candidate: Operation, reference: Operation) -> list[calls.Argument]:
+    if not candidate.invocation or not reference.invocation:
         return []
-    seen, expected = (dict(enumerate(args)) | kwargs for _, args, kwargs in (ours.invocation, theirs.invocation))
+    seen, expected = (
+        dict(enumerate(args)) | kwargs for _, args, kwargs in (candidate.invocation, reference.invocation)
+    )
     return [
         calls.Argument(f"{'argument ' * isinstance(key, int)}{key}", seen.get(key), expected.get(key))
         for key in dict.fromkeys([*seen, *expected])
@@ -183,33 +194,33 @@ def _other_arguments(ours: Operation, theirs: Operation) -> list[calls.Argument]
     ]
 
 
-def _computes_something_else(transcript: Transcript, operation: Operation) -> bool:
+def _computes_something_else(trace: OperatorTrace, operation: Operation) -> bool:
     """Whether torch's operator, in fp64 on the host, gives another result than the one that the code went on with."""
     if operation.invocation is None or operation.result is None or "empty" in operation.name:
         return False
     address, args, kwargs = operation.invocation
-    seen = transcript.values[operation.result].tensor
+    seen = trace.values[operation.result].tensor
     if seen is None or not seen.is_floating_point():
         return False
-    given = [transcript.values[value].tensor for value in operation.inputs]
+    given = [trace.values[value].tensor for value in operation.inputs]
     formats = [format_of(tensor.dtype) for tensor in (seen, *given) if tensor is not None]
     unit = max(operation.unit, *(EPSILON[name] for name in formats if name))
     noise = torch.Generator().manual_seed(0)
 
-    def filled(argument: Any, nudge: float) -> Any:
+    def filled(argument: Any, perturbation: float) -> Any:
         if isinstance(argument, Slot):
-            tensor: Any = transcript.values[argument.value].tensor
+            tensor: Any = trace.values[argument.value].tensor
             if not tensor.is_floating_point():
                 return tensor.clone()
-            return tensor.double() * (1 + nudge * (2 * torch.rand(tensor.shape, generator=noise).double() - 1))
+            return tensor.double() * (1 + perturbation * (2 * torch.rand(tensor.shape, generator=noise).double() - 1))
         if isinstance(argument, tuple | list):
-            return type(argument)(filled(item, nudge) for item in argument)
+            return type(argument)(filled(item, perturbation) for item in argument)
         return torch.device("cpu") if isinstance(argument, torch.device) else argument
 
-    def run(nudge: float) -> Tensor:
+    def run(perturbation: float) -> Tensor:
         space, name = address.split(".")
-        options = {key: filled(value, nudge) for key, value in kwargs.items()}
-        return next(tensors_in(getattr(NAMESPACES[space], name)(*filled(args, nudge), **options)))
+        options = {key: filled(value, perturbation) for key, value in kwargs.items()}
+        return next(tensors_in(getattr(NAMESPACES[space], name)(*filled(args, perturbation), **options)))
 
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):

@@ -4,14 +4,14 @@ from itertools import takewhile
 from typing import Any
 
 from paritylab._core.keys import Key, Kind
-from paritylab._diagnose.finding import Finding
-from paritylab._diagnose.site import Line, Part, Place
+from paritylab._core.site import Line, Part, Place
+from paritylab._instrument.tracing.trace import LOSS_GATE, Gate, Scope
 from paritylab._locate.backward import Backward
 from paritylab._locate.calls import crossing_of
 from paritylab._locate.departures import Departure
 from paritylab._locate.forward import Forward
 from paritylab._locate.segments import Blame
-from paritylab._locate.transcript import LOSS_GATE, Gate, Scope
+from paritylab._result.finding import Finding
 
 
 def _common(scopes: list[Scope]) -> Scope:
@@ -41,7 +41,7 @@ def _lines(blame: Blame, found: Departure) -> dict[str, Any]:
     stack = blame.stack or operation.stack
     others = dict.fromkeys([*blame.further_lines, *(each.stack[0] for each in blame.suspects if each.stack)])
     counterpart: Line | None = blame.counterpart.stack[0] if blame.counterpart and blame.counterpart.stack else None
-    counterpart, name = blame.their_line or counterpart, operation.name
+    counterpart, name = blame.reference_line or counterpart, operation.name
     in_function = operation.function and found.way == "forward"
     return {
         "operator": operation.function if in_function and "Checkpoint" not in operation.function else name,

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from paritylab._core.errors import ParityError
 from paritylab._core.words import listed
-from paritylab._locate.distances import gap, size
-from paritylab._locate.guide import Guide
-from paritylab._locate.transcript import Transcript
+from paritylab._instrument.tracing.distances import gap, size
+from paritylab._instrument.tracing.guide import Guide
+from paritylab._instrument.tracing.trace import OperatorTrace
 
 
 def _stacked(parts: list[Tensor | None]) -> Tensor | None:
@@ -19,7 +19,7 @@ def _stacked(parts: list[Tensor | None]) -> Tensor | None:
 
 
 def outputs_of(
-    name: str, sides: list[tuple[Guide, Transcript]], least_error: float
+    name: str, sides: list[tuple[Guide, OperatorTrace]], least_error: float
 ) -> tuple[Tensor | None, Tensor | None]:
     """The candidate's and the reference's, of the first call and tensor that is off by `least_error`."""
     crossings = sides[0][1].crossings

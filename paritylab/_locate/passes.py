@@ -7,13 +7,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from paritylab._core.keys import Key, Kind
-from paritylab._diagnose.finding import Finding
+from paritylab._core.site import Place
 from paritylab._diagnose.patterns import Pattern
-from paritylab._diagnose.site import Place
+from paritylab._instrument.tracing.distances import gap, size
+from paritylab._instrument.tracing.trace import total
 from paritylab._locate.departures import Pair, departures, of_parameter, strong
-from paritylab._locate.distances import gap, size
 from paritylab._locate.naming import place_of
-from paritylab._locate.transcript import total
+from paritylab._result.finding import Finding
 
 SHOWS = 0.3
 """An experiment shows a finding if it leaves this share of its error."""
@@ -37,13 +37,13 @@ def place_in_passes(finding: Finding, pairs: list[Pair], gradient: Gradient | No
     found = [departure for pair in pairs for departure in departures(pair)]
     if gradient:
         key, seen, expected, delivered, afterwards = gradient
-        ours = total([each for each in delivered or () if each is not None])
-        theirs = total([each for pair in pairs if (each := pair.reference.gradient_of(key.name)) is not None])
+        actual = total([each for each in delivered or () if each is not None])
+        wanted = total([each for pair in pairs if (each := pair.reference.gradient_of(key.name)) is not None])
         remains = math.inf if (seen is None) != (expected is None) else gap(seen, expected)
-        agrees = (ours is None) == (theirs is None) and gap(ours, theirs) < SHOWS * min(remains, 1e30)
-        agrees &= remains < math.inf or gap(ours, theirs) <= SHOWS * size(theirs)
+        agrees = (actual is None) == (wanted is None) and gap(actual, wanted) < SHOWS * min(remains, 1e30)
+        agrees &= remains < math.inf or gap(actual, wanted) <= SHOWS * size(wanted)
         if remains > SHOWS * min(finding.error, 1.0) * size(expected) and (not found if delivered is None else agrees):
-            return afterwards(ours, expected)
+            return afterwards(actual, expected)
         for pair, own in zip(pairs, delivered or ()):
             found += of_parameter(pair, key.name, own, finding.signature == Pattern.ZERO_FOR_NONE.value)
     if not (chosen := strong(found, finding.phase in (Kind.OUTPUT.phase, Kind.LOSS.phase))):

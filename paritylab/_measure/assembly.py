@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from paritylab._state import Piece, Region
+from paritylab._state import Region, Shard
 
 
 def elements(region: Region) -> int:
     return math.prod(region.size if region.start else region.shape)
 
 
-def joined(pieces: Sequence[Piece]) -> Tensor:
+def joined(shards: Sequence[Shard]) -> Tensor:
     """The whole tensor, with zeros where no piece lies."""
-    if len(pieces) == 1 and not pieces[0].region.start:
-        return pieces[0].values
-    template = max(pieces, key=lambda piece: piece.values.numel()).values
-    whole = template.new_zeros(pieces[0].region.shape)
-    for values, region in pieces:
+    if len(shards) == 1 and not shards[0].region.start:
+        return shards[0].values
+    template = max(shards, key=lambda shard: shard.values.numel()).values
+    whole = template.new_zeros(shards[0].region.shape)
+    for values, region in shards:
         if values.numel():
             target = region.of(whole)
             values = values.to(whole).reshape(target.shape)
@@ -27,19 +27,19 @@ def joined(pieces: Sequence[Piece]) -> Tensor:
     return whole
 
 
-def one_of_each(pieces: Iterable[Piece]) -> list[Piece]:
+def one_of_each(shards: Iterable[Shard]) -> list[Shard]:
     """Of replicas, the first."""
-    first: dict[Region, Piece] = {}
-    for piece in pieces:
-        first.setdefault(piece.region, piece)
+    first: dict[Region, Shard] = {}
+    for shard in shards:
+        first.setdefault(shard.region, shard)
     return list(first.values())
 
 
-def versions(by_rank: dict[int, Piece]) -> dict[int | None, Tensor]:
+def versions(by_rank: dict[int, Shard]) -> dict[int | None, Tensor]:
     """The whole tensor with each rank's own replica in it; or, where nothing is replicated, the one under None."""
     if len(one_of_each(by_rank.values())) == len(by_rank):
         return {None: joined(list(by_rank.values()))}
-    return {rank: joined(one_of_each([piece, *by_rank.values()])) for rank, piece in by_rank.items()}
+    return {rank: joined(one_of_each([shard, *by_rank.values()])) for rank, shard in by_rank.items()}
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Whole:
     """Only where some rank lacks a part: the ranks and their regions."""
 
     @classmethod
-    def of(cls, by_rank: dict[int, Piece]) -> "Whole":
+    def of(cls, by_rank: dict[int, Shard]) -> "Whole":
         found = versions(by_rank)
         first = next(iter(found.values()))
         agree = all(other is first or _same(other, first) for other in found.values())

@@ -13,7 +13,7 @@ from paritylab._core.orders import Shared, on_every_rank
 from paritylab._core.world import World
 from paritylab._measure import sums
 from paritylab._measure.assembly import elements, joined, one_of_each, versions
-from paritylab._measure.reading import Holding, Reading
+from paritylab._measure.snapshot import Holding, Snapshot
 from paritylab._measure.sums import DD, DS, EXCESS, PEAK, RR, RS, SS, Pair, Sums, Wanted
 
 _Label = tuple[int, object, int]
@@ -48,7 +48,7 @@ class Measurement(Shared):
         self._counts = np.zeros(len(keys))
         self._misshapen = np.zeros(len(keys), dtype=bool)
 
-    def take(self, candidate: Reading, reference: Reading, origin: Reading | None, careful: frozenset[Key]) -> None:
+    def take(self, candidate: Snapshot, reference: Snapshot, origin: Snapshot | None, careful: frozenset[Key]) -> None:
         self._from_origin = {
             key for key in self.keys if origin and key in origin and origin.shape(key) == reference.shape(key)
         }
@@ -71,9 +71,9 @@ class Measurement(Shared):
 
     def _take_matched(
         self,
-        candidate: Reading,
-        reference: Reading,
-        origin: Reading | None,
+        candidate: Snapshot,
+        reference: Snapshot,
+        origin: Snapshot | None,
         matched: list[tuple[Key, Holding, Holding]],
         careful: frozenset[Key],
     ) -> None:
@@ -88,14 +88,19 @@ class Measurement(Shared):
                 self._sums.add(Pair(here[key, seen.rank], *others), key in careful)
 
     def _take_crossed(
-        self, candidate: Reading, reference: Reading, origin: Reading | None, keys: list[Key], careful: frozenset[Key]
+        self,
+        candidate: Snapshot,
+        reference: Snapshot,
+        origin: Snapshot | None,
+        keys: list[Key],
+        careful: frozenset[Key],
     ) -> None:
         """Shards that cut across each other, and terms of a sum, are put together on the leader first."""
-        seen, expected = candidate.pieces_on_leader(keys), reference.pieces_on_leader(keys)
-        origins = origin.pieces_on_leader([key for key in keys if key in self._from_origin]) if origin else {}
-        for key, pieces in seen.items():
+        seen, expected = candidate.shards_on_rank_0(keys), reference.shards_on_rank_0(keys)
+        origins = origin.shards_on_rank_0([key for key in keys if key in self._from_origin]) if origin else {}
+        for key, shards in seen.items():
             others = [joined(one_of_each(side[key].values())) for side in (expected, origins) if key in side]
-            for rank, whole in versions(pieces).items():
+            for rank, whole in versions(shards).items():
                 self._labels.append((self._positions[key], None, rank or 0))
                 self._sums.add(Pair(whole, *others), key in careful)
 
@@ -154,11 +159,11 @@ class Meter(Shared):
     @torch.no_grad()
     def begin(
         self,
-        candidate: Reading,
-        reference: Reading,
+        candidate: Snapshot,
+        reference: Snapshot,
         keys: Sequence[Key],
         *,
-        origin: Reading | None = None,
+        origin: Snapshot | None = None,
         wanted: Wanted = Wanted(),  # noqa: B008
         first_rank_suffices: bool = True,
     ) -> Measurement:
@@ -167,20 +172,16 @@ class Meter(Shared):
         measurement.take(candidate, reference, origin, self._careful)
         return measurement
 
-    def __call__(self, candidate: Reading, reference: Reading, keys: Sequence[Key], **options: object) -> Gaps:
+    def __call__(self, candidate: Snapshot, reference: Snapshot, keys: Sequence[Key], **options: object) -> Gaps:
         return self.begin(candidate, reference, keys, **options).gaps  # type: ignore[arg-type]
 
-    def norms(self, reading: Reading, keys: Sequence[Key]) -> Gaps:
+    def norms(self, snapshot: Snapshot, keys: Sequence[Key]) -> Gaps:
         """One side against itself, for its norms and whether it is finite."""
-        return self(reading, reading, keys) if keys else Gaps.of([])
+        return self(snapshot, snapshot, keys) if keys else Gaps.of([])
 
-    def nonzero(self, reading: Reading, keys: Sequence[Key]) -> list[Key]:
-        gaps = self.norms(reading, keys)
-        return gaps.keys_where((gaps.norm > 0) | ~gaps.reference_finite)
-
-    def note_non_finite(self, reading: Reading) -> None:
+    def note_non_finite(self, snapshot: Snapshot) -> None:
         """Call it with each side's start, whose non-finite values are meant."""
-        gaps = self.norms(reading, list(reading.layout))
+        gaps = self.norms(snapshot, list(snapshot.layout))
         self._mark(gaps.keys_where(~gaps.reference_finite))
 
     @on_every_rank

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from paritylab._measure.stacking import CHUNK, joined, stacks
-from paritylab._state import Piece, Region
+from paritylab._state import Region, Shard
 
 SIZE = 1024
 _BLOCK = 1 << 18
@@ -107,20 +107,20 @@ def is_small(region: Region) -> bool:
     return math.prod(region.shape) <= SIZE
 
 
-def as_real(piece: Piece) -> Piece:
-    values, region = piece
+def as_real(shard: Shard) -> Shard:
+    values, region = shard
     if not values.is_complex():
-        return piece
+        return shard
     values = torch.view_as_real(values.resolve_conj())
     if region.flat:
-        return Piece(values, Region.span((*region.shape, 2), 2 * region.start[0], 2 * region.size[0]))
+        return Shard(values, Region.span((*region.shape, 2), 2 * region.start[0], 2 * region.size[0]))
     box = ((*region.start, 0), (*region.size, 2)) if region.start else ((), ())
-    return Piece(values, Region((*region.shape, 2), *box, summand_of=region.summand_of))
+    return Shard(values, Region((*region.shape, 2), *box, summand_of=region.summand_of))
 
 
-def sketch(piece: Piece) -> Tensor:
+def sketch(shard: Shard) -> Tensor:
     """A small tensor is its own sketch, with zeros where other ranks hold the values."""
-    values, region = piece
+    values, region = shard
     if is_small(region):
         values = values if values.dtype == torch.float32 else values.double()
         if not region.start:
@@ -158,43 +158,43 @@ def _fold_runs(runs: list[Tensor], start: int) -> Tensor:
     return runs[0].new_zeros((len(runs), SIZE), dtype=torch.float32) if total is None else total
 
 
-def _widened(piece: Piece) -> tuple[Tensor, int]:
+def _widened(shard: Shard) -> tuple[Tensor, int]:
     """A box as a run of whole rows, filled up with zeros, and its start. `index_add_` does not repeat on a GPU."""
-    values, (shape, start, size, *_) = piece
+    values, (shape, start, size, *_) = shard
     if not values.numel():
         return values.reshape(-1), 0
     margins = [n for d in range(len(shape) - 1, 0, -1) for n in (start[d], shape[d] - start[d] - size[d])]
     return torch.nn.functional.pad(values.reshape(size), margins).reshape(-1), start[0] * math.prod(shape[1:])
 
 
-def _small_sketches(pieces: list[Piece]) -> list[Tensor]:
+def _small_sketches(shards: list[Shard]) -> list[Tensor]:
     """Of pieces with one dtype and device, as views of one new tensor."""
-    parts, zeros = [], pieces[0].values.new_zeros(SIZE)
-    for piece in pieces:
-        start = flat_start(piece.region)
-        run, start = _widened(piece) if start is None else (piece.values.reshape(-1), start)
-        if piece.region.start:
+    parts, zeros = [], shards[0].values.new_zeros(SIZE)
+    for shard in shards:
+        start = flat_start(shard.region)
+        run, start = _widened(shard) if start is None else (shard.values.reshape(-1), start)
+        if shard.region.start:
             start = start if len(run) else 0  # an empty shard may begin beyond the end
-            parts += [zeros[:start], run, zeros[: math.prod(piece.region.shape) - start - len(run)]]
+            parts += [zeros[:start], run, zeros[: math.prod(shard.region.shape) - start - len(run)]]
         else:
             parts.append(run)
     values = torch.cat(parts)
     values = values if values.dtype == torch.float32 else values.double()
-    wholes = values.split([math.prod(region.shape) for _, region in pieces])
-    return [whole.view(region.shape) for whole, (_, region) in zip(wholes, pieces)]
+    wholes = values.split([math.prod(region.shape) for _, region in shards])
+    return [whole.view(region.shape) for whole, (_, region) in zip(wholes, shards)]
 
 
-def _on_host(piece: Piece) -> Tensor:
-    values, region = piece
+def _on_host(shard: Shard) -> Tensor:
+    values, region = shard
     if is_small(region):
-        return sketch(piece).clone()
+        return sketch(shard).clone()
     if values.dtype != torch.float32 or not values.is_contiguous() or (start := flat_start(region)) is None:
-        return sketch(piece)
+        return sketch(shard)
     return torch.from_numpy(host_sketch(values.detach().numpy().ravel(), start))
 
 
 @torch.no_grad()
-def sketches(pieces: Sequence[Piece]) -> list[Tensor]:
+def sketches(shards: Sequence[Shard]) -> list[Tensor]:
     """What `sketch` gives for each piece, up to rounding, and never a view of the piece.
 
     Each stays on its piece's device. Nothing waits for a device, and pieces of one shape share their kernels.
@@ -202,19 +202,19 @@ def sketches(pieces: Sequence[Piece]) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     small: dict[object, list[int]] = defaultdict(list)
     runs: dict[tuple[int, object], list[int]] = defaultdict(list)
-    for index, piece in enumerate(pieces):
-        values, region = piece
+    for index, shard in enumerate(shards):
+        values, region = shard
         if values.is_cpu:
-            found[index] = _on_host(piece)
+            found[index] = _on_host(shard)
         elif is_small(region):
             small[values.device, values.dtype].append(index)
         elif (start := flat_start(region)) is None:
-            run, start = _widened(piece)
+            run, start = _widened(shard)
             found[index] = _fold_runs([run], start)[0]
         else:
             runs[start, (values.shape, values.device, values.dtype)].append(index)
     for indices in small.values():
-        found.update(zip(indices, _small_sketches([pieces[index] for index in indices])))
+        found.update(zip(indices, _small_sketches([shards[index] for index in indices])))
     for (start, _), indices in runs.items():
-        found.update(zip(indices, _fold_runs([pieces[index].values for index in indices], start)))
-    return [found[index] for index in range(len(pieces))]
+        found.update(zip(indices, _fold_runs([shards[index].values for index in indices], start)))
+    return [found[index] for index in range(len(shards))]

@@ -23,7 +23,7 @@ from paritylab._core.torch_private import (
 from paritylab._core.trees import named_tensors
 from paritylab._measure.transfers import Pending
 from paritylab._state.names import is_a
-from paritylab._state.pieces import piece_of
+from paritylab._state.shards import shard_of
 
 ROOT = "(model)"
 _PROJECTIONS = 2
@@ -35,7 +35,7 @@ _MOST_INPUTS = 8
 class Trace:
     """One forward and backward pass over one part of the batch. Each list has an entry for each call."""
 
-    part: int
+    microbatch: int
     outputs: dict[str, list[Any]] = field(default_factory=dict)
     recomputed: dict[str, list[Any]] = field(default_factory=dict)
     gradients: dict[str, list[Any]] = field(default_factory=dict)
@@ -113,8 +113,14 @@ class Tracer:
         self._generator_state = generator_state
         self._last_state: Any = None
         self._seen: dict[int, _Seen] = {}
-        self.modules = {name or ROOT: module for name, module in modules.items()}
+        self.name_modules(modules)
         self.in_backward = False
+
+    def name_modules(self, modules: dict[str, nn.Module]) -> None:
+        self.modules = {name or ROOT: module for name, module in modules.items()}
+
+    def forget_tensors(self) -> None:
+        self._seen = {}
 
     @property
     def usable(self) -> bool:
@@ -130,7 +136,7 @@ class Tracer:
         self._last_state = self._generator_state and self._generator_state()
         handles = [
             module.register_forward_hook(
-                functools.partial(self._returned, trace, name, 1 / gradient_scale), with_kwargs=True
+                functools.partial(self.returned, trace, name, 1 / gradient_scale), with_kwargs=True
             )
             for name, module in self.modules.items()
         ]
@@ -144,7 +150,7 @@ class Tracer:
         self.in_backward = True
         return loss
 
-    def _returned(
+    def returned(
         self, trace: Trace, name: str, unscale: float, module: Any, args: Any, kwargs: Any, output: Any
     ) -> None:
         if torch.compiler.is_compiling() or in_functorch_transform() or torch.is_inference_mode_enabled():
@@ -183,7 +189,7 @@ class Tracer:
 
     def _received(self, trace: Trace, names: list[str], unscale: float, gradient: Tensor | None) -> None:
         if gradient is not None and self.in_backward and gradient.layout == torch.strided:
-            summary = _summary(piece_of(gradient).values)
+            summary = _summary(shard_of(gradient).values)
             for name in names:
                 calls = trace.gradients.setdefault(name, [])
                 trace.arrivals.append((name, len(calls)))

@@ -10,12 +10,12 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from paritylab._api import flags
+from paritylab._api.code_generation import user_names
 from paritylab._api.comparison import check_recipes, launch
 from paritylab._api.recording import add_recording_flags, record_flags
 from paritylab._api.result import Result, write_report
 from paritylab._api.run import latest_result
 from paritylab._api.script_flags import add_check_flags, start_check
-from paritylab._api.spelling import user_names
 from paritylab._api.sweeping import Sweep, run_sweep
 from paritylab._core.errors import ParityError, RecipeError, RunError
 from paritylab._core.words import counted

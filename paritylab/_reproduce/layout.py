@@ -59,11 +59,11 @@ def double_quoted(source: str) -> str:
     return "\n".join(lines)
 
 
-def assembled(pieces: Iterable[str]) -> str:
+def assembled(shards: Iterable[str]) -> str:
     """Top-level statements, with two blank lines around definitions."""
     text, spaced = "", False
-    for piece in pieces:
-        is_block = piece.startswith(("def ", "async def ", "class ", "@", "if "))
-        text += ("\n\n\n" if is_block or spaced else "\n") * bool(text) + piece
+    for shard in shards:
+        is_block = shard.startswith(("def ", "async def ", "class ", "@", "if "))
+        text += ("\n\n\n" if is_block or spaced else "\n") * bool(text) + shard
         spaced = is_block
     return text

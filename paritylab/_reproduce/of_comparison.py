@@ -23,10 +23,10 @@ def _comparing(program: Program, settings: dict[str, Any]) -> str:
 
 def _script(program: Program, script: Script) -> str:
     """A command with a secret is a list of words, since what replaces the secret may need quoting."""
-    words = [program.spell(word, "word") for word in script.command]
+    words = [program.expression(word, "word") for word in script.command]
     is_plain = words == list(map(repr, script.command))
     given = [repr(shlex.join(script.command)) if is_plain else bracketed("[", words, "]")]
-    variables = [f"{name!r}: {program.spell(value, name)}" for name, value in script.env.items()]
+    variables = [f"{name!r}: {program.expression(value, name)}" for name, value in script.env.items()]
     given += [bracketed("env={", variables, "}")] * bool(variables)
     given += program.arguments({"cwd": script.cwd} if script.cwd else {})
     return bracketed(f"{program.imported('paritylab')}.Script(", given)
@@ -34,7 +34,7 @@ def _script(program: Program, script: Script) -> str:
 
 def of_jobs(program: Program, sides: dict[str, Any], settings: dict[str, Any]) -> Draft:
     def spelled(side: str, given: Any) -> str:
-        return _script(program, given) if isinstance(given, Script) else program.spell(given, side)
+        return _script(program, given) if isinstance(given, Script) else program.expression(given, side)
 
     for script in (given for given in sides.values() if isinstance(given, Script)):
         program.hide(secrets_in(script.command, script.env))
@@ -47,13 +47,13 @@ def of_recipes(program: Program, problem: Problem) -> Draft:
     package = program.imported("paritylab")
 
     def arguments(values: dict[str, object], side: str) -> list[str]:
-        return [f"{name}={program.spell(value, f'{side}_{name}')}" for name, value in values.items()]
+        return [f"{name}={program.expression(value, f'{side}_{name}')}" for name, value in values.items()]
 
     fields = {
         field.name: (getattr(reference, field.name), getattr(candidate, field.name))
         for field in dataclasses.fields(reference)
     }
-    same = lambda ours, theirs: ours is theirs or (not callable(ours) and repr(ours) == repr(theirs))
+    same = lambda first, second: first is second or (not callable(first) and repr(first) == repr(second))
     changes = {
         name: pair[1] for name, pair in fields.items() if (name == "data" and pair[0] is not pair[1]) or not same(*pair)
     }

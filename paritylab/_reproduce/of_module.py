@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from paritylab._diagnose.finding import Finding
-from paritylab._diagnose.site import Place
+from paritylab._core.site import Place
 from paritylab._reproduce import plain
 from paritylab._reproduce.layout import block, bracketed, merged
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
+from paritylab._result.finding import Finding
 from paritylab.engines import Plain
 
 _MOST_MAGNIFIED = 10

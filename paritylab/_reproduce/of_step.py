@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from paritylab._core.keys import Key, Kind
 from paritylab._core.trees import copied, row_count, split_rows
-from paritylab._diagnose.finding import place_named
 from paritylab._reproduce import plain
 from paritylab._reproduce.layout import block, merged
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
 from paritylab._reproduce.wrapping import Wrapping, each_module, wrapping_of
+from paritylab._result.finding import place_named
 from paritylab.engines import Plain
 
 _UPDATED = (Kind.PARAMETER, Kind.OPTIMIZER)
@@ -109,7 +109,7 @@ class _Side:
             f"found = {self.program.name(self.problem.convert, 'convert')}(found)[{key.name!r}]",
         ]
 
-    def _reading(self) -> list[str]:
+    def _snapshot(self) -> list[str]:
         key, parameter = self.key, f"model.get_parameter({self.key.name!r})"
         if self.problem.convert and self.side and key.kind is not Kind.LOSS:
             return self._converted()
@@ -127,7 +127,7 @@ class _Side:
         return [f"found = {tensor}", *[f"found = {whole}"] * (whole != "found")]
 
     def _while_readable(self, lines: list[str]) -> list[str]:
-        return [block(f"with {self.wrapping.reading}", lines)] if self.wrapping.reading else lines
+        return [block(f"with {self.wrapping.snapshot}", lines)] if self.wrapping.snapshot else lines
 
     def statements(self) -> list[str]:
         kind, recipe, wrapping = self.key.kind, self.recipe, self.wrapping
@@ -141,10 +141,10 @@ class _Side:
             lines += [wrapping.clip.format(recipe.clip_norm)] if recipe.clip_norm and kind is not Kind.GRADIENT else []
         if kind in _UPDATED and self.side:
             each = f"name: {wrapping.whole.format('p.grad.clone()')}"
-            named = f"{wrapping.called if wrapping.reading else 'model'}.named_parameters()"
+            named = f"{wrapping.called if wrapping.snapshot else 'model'}.named_parameters()"
             lines += self._while_readable([f"gradients = {{{each} for name, p in {named} if p.grad is not None}}"])
         lines += ["optimizer.step()"] * (kind in _UPDATED)
-        return [*lines, *self._while_readable(self._reading()), "return found" + ", gradients" * (kind in _UPDATED)]
+        return [*lines, *self._while_readable(self._snapshot()), "return found" + ", gradients" * (kind in _UPDATED)]
 
     def call(self, rank: int) -> list[str]:
         ranks, given = self.recipe.engine.ranks, f"is_candidate={bool(self.side)}"

@@ -130,7 +130,7 @@ class Program(Namespace):
         self.definitions.append(f"{name} = {self._made(value, wanted)}")
         return name
 
-    def spell(self, value: Any, hint: str) -> str:
+    def expression(self, value: Any, hint: str) -> str:
         """An expression for it."""
         named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType)
         return self.name(value, hint) if named or id(value) in self.names else self._made(value, hint)
@@ -147,7 +147,7 @@ class Program(Namespace):
         uses = [use for use, _ in syntax.free_names(node.body)]
         for name in {use.id for use in uses} & outer.keys() - given.keys():
             if isinstance(outer[name], str | type):
-                given[name] = self.spell(outer[name], name)
+                given[name] = self.expression(outer[name], name)
         own = [use for use in uses if use.id in given]
         self._link(node, [use for use in uses if use not in own], namespace, outer)
         for use in own:
@@ -155,7 +155,7 @@ class Program(Namespace):
         return ast.unparse(node.body)
 
     def arguments(self, values: dict[str, Any]) -> list[str]:
-        return [f"{name}={self.spell(value, name)}" for name, value in values.items()]
+        return [f"{name}={self.expression(value, name)}" for name, value in values.items()]
 
     def _made(self, value: Any, hint: str) -> str:
         kind = type(value)
@@ -166,7 +166,7 @@ class Program(Namespace):
         if kind is torch.device or isinstance(value, pathlib.PurePath):
             return f"{'torch.device' if kind is torch.device else self.imported('pathlib', 'Path')}({str(value)!r})"
         if isinstance(value, enum.Enum):
-            return f"{self.spell(kind, hint)}[{value.name!r}]"
+            return f"{self.expression(kind, hint)}[{value.name!r}]"
         members = list(value.values() if kind is dict else value) if kind in (tuple, list, dict) else []
         if len(members) > 1 and all(type(each) is Tensor for each in members) and not all(map(_is_inline, members)):
             return self.stored(value, hint)
@@ -175,21 +175,26 @@ class Program(Namespace):
                 "torch.tensor(", [str(value.tolist()), *[f"dtype={value.dtype}"] * (value.dtype != torch.int64)]
             )
         if kind in (tuple, list) and len(value) <= _MOST_ITEMS:
-            items = [self.spell(item, hint) for item in value]
+            items = [self.expression(item, hint) for item in value]
             return (
                 f"({items[0]},)"
                 if kind is tuple and len(items) == 1
                 else bracketed(repr(kind())[0], items, repr(kind())[1])
             )
         if kind is dict and len(value) <= _MOST_ITEMS:
-            return bracketed("{", (f"{self.spell(k, hint)}: {self.spell(v, hint)}" for k, v in value.items()), "}")
+            return bracketed(
+                "{", (f"{self.expression(k, hint)}: {self.expression(v, hint)}" for k, v in value.items()), "}"
+            )
         if kind is functools.partial:
-            given = [*(self.spell(each, hint) for each in (value.func, *value.args)), *self.arguments(value.keywords)]
+            given = [
+                *(self.expression(each, hint) for each in (value.func, *value.args)),
+                *self.arguments(value.keywords),
+            ]
             return bracketed(f"{self.imported('functools', 'partial')}(", given)
         if isinstance(value, types.MethodType):
             return f"{self.name(value.__self__, f'{hint}_owner')}.{value.__name__}"
         if (settings := constructor_arguments(value)) is not None:
-            return bracketed(f"{self.spell(kind, hint)}(", self.arguments(settings))
+            return bracketed(f"{self.expression(kind, hint)}(", self.arguments(settings))
         return self.stored(value, hint)
 
     def stored(self, value: Any, hint: str) -> str:
@@ -205,7 +210,7 @@ class Program(Namespace):
             ) from error
         allowed = []
         for name, each in classes.items():
-            home, spelled = homes.home_of(homes.namespace_of(each)), self.spell(each, name.rpartition(".")[2])
+            home, spelled = homes.home_of(homes.namespace_of(each)), self.expression(each, name.rpartition(".")[2])
             allowed.append(spelled if home and not home.root else f"({spelled}, {name!r})")
         return bracketed("load(", [repr(self.add_file(hint, buffer.getvalue())), *allowed])
 
@@ -234,7 +239,7 @@ class Program(Namespace):
         if not is_class and node.args.defaults:  # as they were when it was defined
             uses = [use for use in uses if not any(use[0] in ast.walk(each) for each in node.args.defaults)]
             given = zip(node.args.args[-len(node.args.defaults) :], functions[0].__defaults__ or ())
-            node.args.defaults = [ast.parse(self.spell(each, at.arg), mode="eval").body for at, each in given]
+            node.args.defaults = [ast.parse(self.expression(each, at.arg), mode="eval").body for at, each in given]
         self._link(node, [use for use, later in uses if not later], namespace, outer)
         place = len(self.definitions)
         self._link(node, [use for use, later in uses if later], namespace, outer)

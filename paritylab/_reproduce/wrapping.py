@@ -19,7 +19,7 @@ class Wrapping:
     called: str = "model"
     whole: str = "{0}"
     """Gives the whole of a tensor that may be sharded."""
-    reading: str = ""
+    snapshot: str = ""
     """The context in which tensors can be read."""
     optimizer: list[str] = field(default_factory=list)
     """They wrap `optimizer`."""
@@ -104,7 +104,7 @@ def _fsdp1(program: Program, engine: FSDP1, device: str) -> Wrapping | None:
         [units, bracketed(f"wrapped = {kind}(", given)],
         "wrapped",
         whole="None if {0} is None else {0}.clone()",
-        reading=f"{kind}.summon_full_params(wrapped, with_grads={engine.use_orig_params})",
+        snapshot=f"{kind}.summon_full_params(wrapped, with_grads={engine.use_orig_params})",
         clip="wrapped.clip_grad_norm_({})",
     )
 

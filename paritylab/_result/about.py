@@ -7,13 +7,13 @@ class About:
     """What was compared, and where. Plain data only."""
 
     title: str = ""
-    steps: int
-    """As asked for."""
-    reference: dict[str, str]
-    candidate: dict[str, str]
-    differing: list[str]
+    steps: int = 0
+    """How many were asked for."""
+    reference: dict[str, str] = field(default_factory=dict)
+    candidate: dict[str, str] = field(default_factory=dict)
+    differing: list[str] = field(default_factory=list)
     """The keys of `reference` and `candidate` whose values differ."""
-    environment: dict[str, str]
+    environment: dict[str, str] = field(default_factory=dict)
     stand_ins: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     anchored: bool = False

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import math
 import threading
 from collections.abc import Sequence
@@ -11,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from paritylab._core.keys import Key, Kind
-from paritylab._diagnose.finding import Finding
+from paritylab._judge.reasons import Doubt, Scope
+from paritylab._result.finding import Finding
+
+logger = logging.getLogger("paritylab")
 
 Series = tuple[str, str]
 """A key as people read it: its phase and its label."""
 EXCESS = ("excess_0", "excess_1", "excess_2", "excess_3")
-"""The atol that the drift needs, at each of the log's rtols."""
+"""The columns for the atol that the drift would need to pass, at each of the log's rtols."""
 COLUMNS = (
     *("drift", "error", "floor", "limit", "slope", "scale_limit", "departed", "rank"),
     *("norm", "elements", "max_abs", *EXCESS),
@@ -26,20 +30,19 @@ _POSITION = {name: position for position, name in enumerate(COLUMNS)}
 
 @dataclass
 class Remarks:
-    doubts: list[str] = field(default_factory=list)
-    """Reasons why no tolerance can give a clean verdict, each a clause that follows "because"."""
-    blind: list[str] = field(default_factory=list)
-    """Reasons why tolerance="auto" cannot."""
-    undrifted: list[str] = field(default_factory=list)
-    """Reasons why a fixed tolerance can give no verdict at all."""
+    doubts: list[Doubt] = field(default_factory=list)
+    """Reasons why the verdict cannot be clean."""
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def doubts_of(self, *scopes: Scope) -> list[Doubt]:
+        return [doubt for scope in scopes for doubt in self.doubts if doubt.scope == scope]
+
     def __add__(self, other: "Remarks") -> "Remarks":
-        return Remarks(**{kind: list(dict.fromkeys(ours + vars(other)[kind])) for kind, ours in vars(self).items()})
+        return Remarks(**{kind: list(dict.fromkeys(own + vars(other)[kind])) for kind, own in vars(self).items()})
 
 
-class Sheet:
+class StepRows:
     """One step's rows while they are being filled in."""
 
     def __init__(self) -> None:
@@ -127,7 +130,7 @@ class Log:
     """Grows by one record a step. One thread may add while others read."""
 
     def __init__(self, rtols: Sequence[float], resolution: float = 0.0) -> None:
-        """An excess of no more than `resolution` is only an upper bound."""
+        """A needed atol of at most `resolution` was not measured exactly, and is only an upper bound."""
         self.rtols, self.resolution = tuple(rtols), resolution
         self.losses: list[dict[str, float]] = []
         self.identical = True
@@ -140,9 +143,16 @@ class Log:
         self._count = 0
         self._lock = threading.Lock()
 
-    def add(self, record: StepRecord) -> None:
+    def add(self, record: StepRecord, logged: bool = False) -> None:
+        """With `logged`, each new finding and doubt goes to `logging` with the rule that decided it."""
+        for found in record.findings if logged else ():
+            if not any((old.step, old.series) == (found.step, found.series) for old in self.findings):
+                logger.info("The rule %s found a difference at %s.", found.rule, found.where)
+        for doubt in record.remarks.doubts if logged else ():
+            if doubt not in self.remarks.doubts:
+                logger.info("The rule %s rules out a clean verdict: %s.", doubt.code, doubt.text)
         with self._lock:
-            if record.losses:  # a closing record has only remarks
+            if record.losses:  # the record that closes a run has only remarks
                 self.losses = [*self.losses, {"step": record.step, **record.losses}]
             series = [self._series.setdefault(key, len(self._series)) for key in record.keys]
             self._append(np.column_stack([np.full(len(series), record.step), series]), record.values)

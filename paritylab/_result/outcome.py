@@ -5,8 +5,8 @@ import numpy as np
 
 from paritylab._core.errors import ParityError
 from paritylab._core.formats import is_half
-from paritylab._diagnose.finding import Finding
 from paritylab._result.about import About
+from paritylab._result.finding import Finding
 from paritylab._result.judged import Judged, judged
 from paritylab._result.log import Log
 from paritylab._result.sensitivity import SuggestedTolerance, gradient_sensitivity, suggest
@@ -66,7 +66,12 @@ class Outcome:
     @property
     def reason(self) -> str:
         """Why the verdict is "inconclusive"; otherwise empty."""
-        return self._verdict.reason
+        return "; and ".join(doubt.text for doubt in self._verdict.doubts)
+
+    @property
+    def reason_codes(self) -> tuple[str, ...]:
+        """A code for each part of `reason`, such as ("no_gradient",), for programs to test."""
+        return tuple(doubt.code for doubt in self._verdict.doubts)
 
     @property
     def steps(self) -> int:
@@ -129,7 +134,7 @@ class Outcome:
         if self.first and self._unfinished:
             notes.append(f"The run is incomplete: {self._unfinished}.")
         if not self._about.drift:
-            notes.append("The reference did not run on its own: its loss is the anchored one, and there is no drift.")
+            notes.append("Drift was not measured. Pass drift=True (--drift) to plot it.")
         return notes
 
     @property
@@ -140,7 +145,8 @@ class Outcome:
     @property
     def not_checked(self) -> list[str]:
         remarks = self._log.remarks
-        return [*remarks.unchecked, *(f"{text[0].upper()}{text[1:]}." for text in remarks.doubts + remarks.blind)]
+        doubts = [doubt.text for doubt in remarks.doubts_of("any", "auto")]
+        return [*remarks.unchecked, *(f"{text[0].upper()}{text[1:]}." for text in doubts)]
 
     @property
     def differences(self) -> dict[str, tuple[str, str]]:
@@ -199,6 +205,6 @@ class Outcome:
             raise ParityError(
                 "Recordings hold sketches, not elements, so they cannot justify a tolerance. Use compare."
             )
-        if not self._about.drift or self._log.remarks.undrifted:
+        if not self._about.drift or self._log.remarks.doubts_of("fixed"):
             raise ParityError(f"A tolerance is for the drift. {Outcome(self._log, self._about, 'fp32').summary}")
         return suggest(self._log, self._about.coarsest_format)

@@ -13,15 +13,15 @@ import numpy as np
 from paritylab._core.errors import FormatError
 from paritylab._core.files import write_whole
 from paritylab._core.keys import Key, Kind, parsed_key
-from paritylab._diagnose.finding import Finding
-from paritylab._judge.policy import BLIND_LIMIT, POLICIES
+from paritylab._judge.reasons import Doubt
 from paritylab._result.about import About
+from paritylab._result.finding import Finding
 from paritylab._result.log import COLUMNS, Log, Remarks
 from paritylab._result.outcome import Outcome
 from paritylab._result.tolerance import Tolerance, checked_tolerance
 
 FORMAT = "paritylab-result"
-VERSION = 2
+VERSION = 3
 SIZE_LIMIT = 4 * 2**30
 """Bytes after unpacking."""
 
@@ -63,9 +63,16 @@ def _migrate_from_1(header: dict[str, Any], columns: dict[str, np.ndarray]) -> N
     keys = (parsed_key(phase, name) for phase, name in header["keys"])
     header |= {"resolution": 0.0, "keys": [(key.kind.value, key.name, key.entry) for key in keys]}
     if not header["about"]["anchored"]:
-        rules = POLICIES[header["about"]["coarsest_format"]]
-        all_noise = columns["limit"] >= BLIND_LIMIT
-        columns["floor"] = np.where(all_noise, columns["floor"], rules.drift_rounding * rules.unit).astype(np.float32)
+        # These are version 2's numbers. An old file must read the same whatever becomes of policy.py.
+        floor = {"fp64": 2.0**-42, "fp32": 2.0**-13, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
+        derived, all_noise = floor[header["about"]["coarsest_format"]], columns["limit"] >= 0.9
+        columns["floor"] = np.where(all_noise, columns["floor"], derived).astype(np.float32)
+
+
+def _migrate_from_2(remarks: dict[str, Any]) -> None:
+    """Version 2 had a list of sentences for each scope of doubt, and no codes."""
+    lists = {"any": "doubts", "auto": "blind", "fixed": "undrifted"}
+    remarks["doubts"] = [("not_saved", scope, text) for scope, name in lists.items() for text in remarks.pop(name, ())]
 
 
 def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
@@ -90,6 +97,8 @@ def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
     )
     if header["version"] == 1:
         _migrate_from_1(header, stored)
+    if header["version"] <= 2:
+        _migrate_from_2(header["remarks"])
     keys = [Key(Kind(kind), str(name), str(entry)) for kind, name, entry in header["keys"]]
     if len(index) and (index.min() < 0 or index[:, 1].max() >= len(keys)):
         raise ValueError("a row names no tensor")
@@ -97,7 +106,7 @@ def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
     log.restore(keys, index, np.column_stack([stored[name] for name in COLUMNS]))
     log.losses, log.identical, log.untrained = header["losses"], bool(header["identical"]), header["untrained"]
     log.findings = [Finding(**{key: _tuples(value) for key, value in found.items()}) for found in header["findings"]]
-    log.remarks = Remarks(**header["remarks"])
+    log.remarks = Remarks(**header["remarks"] | {"doubts": [Doubt(*each) for each in header["remarks"]["doubts"]]})
     tolerance = header["tolerance"]
     tolerance = Tolerance(**tolerance) if isinstance(tolerance, dict) else checked_tolerance(tolerance)
     return Outcome(log, About(**header["about"]), tolerance, header["unfinished"])

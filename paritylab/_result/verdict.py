@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from paritylab._core.keys import GRADIENTS, Kind
-from paritylab._diagnose.finding import Finding, phase_order
-from paritylab._judge.policy import BLIND_LIMIT, POLICIES
+from paritylab._judge.policy import BLIND_LIMIT
+from paritylab._judge.reasons import Doubt, Reason
+from paritylab._judge.rules import runs
 from paritylab._result.about import About
+from paritylab._result.finding import Finding, phase_order
 from paritylab._result.log import EXCESS, Log
 from paritylab._result.tolerance import Tolerance, fixed_limits
 
@@ -18,13 +20,15 @@ from paritylab._result.tolerance import Tolerance, fixed_limits
 class Verdict:
     name: str
     findings: tuple[Finding, ...] = ()
-    reason: str = ""
-    needs_rerun: bool = False
-    """The stored measurements cannot decide this tolerance."""
+    doubts: tuple[Doubt, ...] = ()
     fixed: Tolerance | None = None
     """The limits that gave this verdict, unless the measured floors did."""
     applies: bool = True
     """Whether this kind of tolerance can judge these measurements at all."""
+
+    @property
+    def needs_rerun(self) -> bool:
+        return any(doubt.code == "needs_rerun" for doubt in self.doubts)
 
 
 def needed_atol(log: Log, rtol: float) -> tuple[np.ndarray, np.ndarray]:
@@ -49,7 +53,7 @@ def needed_atol(log: Log, rtol: float) -> tuple[np.ndarray, np.ndarray]:
 def first_failure(log: Log, limits: Tolerance) -> tuple[Finding | None, bool]:
     """The first row that fails a fixed tolerance, and whether every row could be decided."""
     rows, (lower, upper) = log.rows, needed_atol(log, limits.rtol)
-    failing = np.flatnonzero(lower > limits.atol)
+    failing = np.flatnonzero(runs.beyond_tolerance(lower, limits.atol))
     if not len(failing):
         return None, not (upper > limits.atol).any()
     step = int(rows.step[failing[0]])
@@ -64,6 +68,7 @@ def first_failure(log: Log, limits: Tolerance) -> tuple[Finding | None, bool]:
         error=float(lower[row]),
         limit=limits.atol,
         signature="beyond tolerance",
+        rule=runs.beyond_tolerance.__name__,
         cause=(
             f"It differs by up to {rows['max_abs'][row]:.3g}, beyond rtol={limits.rtol:g}, atol={limits.atol:g}. "
             "Its error is the atol that it would need."
@@ -72,8 +77,8 @@ def first_failure(log: Log, limits: Tolerance) -> tuple[Finding | None, bool]:
     return finding, True
 
 
-def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[str]) -> Finding:
-    """A fixed tolerance says where; the measured floors say why."""
+def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[Doubt]) -> Finding:
+    """A fixed tolerance only says where the runs differ. The cause is taken from what the measured floors found."""
     earlier = [found for found in measured if found.step <= failure.step]
     for found in earlier:
         if (found.step, found.phase, found.tensor) == (failure.step, failure.phase, failure.tensor):
@@ -88,12 +93,12 @@ def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[st
 
 
 def widest_limit(log: Log, about: About) -> float:
-    """Of the limits that tensors passed without being at the level of rounding, the typical one; else 0."""
+    """The typical limit of the tensors that passed although their errors are beyond rounding. 0 if there are none."""
     rows = log.rows
-    # Not parameters: Adam turns the rounding of a gradient that is nearly zero into a whole update.
+    # Parameters are left out, since Adam turns the rounding of a gradient that is nearly zero into a whole update.
     judged = rows.of_kind(*GRADIENTS, Kind.OPTIMIZER, Kind.BUFFER, Kind.TRACKED)
     with np.errstate(invalid="ignore"):
-        beyond = judged & (rows["error"] > POLICIES[about.coarsest_format].margin * rows["floor"])
+        beyond = judged & (runs.needed_allowance(rows["error"], rows["floor"], about.coarsest_format))
         # A tensor that is all noise has a limit of many times its size, which says nothing of the others.
         telling = beyond & (rows["limit"] < BLIND_LIMIT)
     limits = rows["limit"][telling if telling.any() else judged & (rows["limit"] > 0)]
@@ -102,35 +107,32 @@ def widest_limit(log: Log, about: About) -> float:
 
 def decide(log: Log, tolerance: str | Tolerance, unfinished: str, about: About | None = None) -> Verdict:
     """`unfinished` says why steps are missing, if any are."""
-    sketched, undrifted = bool(about and about.sketched), log.remarks.undrifted
-    if about and not about.drift:
-        undrifted = ["a fixed tolerance judges the drift, and drift=False left it out"]
+    sketched, limits = bool(about and about.sketched), fixed_limits(tolerance)
+    undrifted = [Reason.NO_DRIFT()] if about and not about.drift else log.remarks.doubts_of("fixed")
     measured = tuple(sorted(log.findings, key=lambda found: (found.step, phase_order(found.phase))))
-    limits = fixed_limits(tolerance)
-    doubts = [*log.remarks.doubts, *(() if limits else log.remarks.blind), *([unfinished] if unfinished else [])]
+    doubts = log.remarks.doubts_of("any") if limits else log.remarks.doubts_of("any", "auto")
+    doubts += [Reason.UNFINISHED(why=unfinished)] if unfinished else []
     if limits is None:
         if measured:
             return Verdict("diverged", measured)
         clean = "within_tolerance" if about and not about.anchored and widest_limit(log, about) else "rounding"
     elif undrifted:
-        return Verdict("inconclusive", reason=f'{undrifted[0]}. Use tolerance="auto"', applies=False)
+        doubt = undrifted[0]._replace(text=f'{undrifted[0].text}. Use tolerance="auto"')
+        return Verdict("inconclusive", doubts=(doubt,), applies=False)
     elif sketched and tolerance != "exact":
-        reason = 'recordings hold sketches, not elements, so only "auto" and "exact" apply'
-        return Verdict("inconclusive", reason=reason, applies=False)
+        return Verdict("inconclusive", doubts=(Reason.ONLY_SKETCHES(),), applies=False)
     else:
         failure, decided = first_failure(log, limits)
         if failure:
-            found = _with_cause(failure, measured, log.remarks.doubts + log.remarks.blind)
+            found = _with_cause(failure, measured, log.remarks.doubts_of("any", "auto"))
             return Verdict("diverged", (found,), fixed=limits)
         if tolerance == "exact" and measured:
             return Verdict("diverged", measured)
         if not decided:
-            reason = f"the stored measurements cannot decide rtol={limits.rtol:g}, atol={limits.atol:g}; rerun with it"
-            return Verdict("inconclusive", reason=reason, needs_rerun=True, fixed=limits)
-        if sketched and not log.identical:
-            reason = "the sketches are equal, but the digests do not show equal bits"
-            return Verdict("inconclusive", reason=reason, fixed=limits)
+            doubts = [Reason.NEEDS_RERUN(rtol=limits.rtol, atol=limits.atol)]
+        elif sketched and not log.identical:
+            doubts = [Reason.BITS_UNKNOWN()]
         clean = "within_tolerance"
     if doubts:
-        return Verdict("inconclusive", reason="; and ".join(doubts), fixed=limits)
+        return Verdict("inconclusive", doubts=tuple(doubts), fixed=limits)
     return Verdict("identical" if log.identical else clean, fixed=limits)

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from paritylab._state.names import is_a
-from paritylab._state.pieces import Piece, Region, Slot, piece_of
+from paritylab._state.shards import Region, Shard, Slot, shard_of
 
 
 def is_partitioned(parameter: Any) -> bool:
@@ -31,7 +31,7 @@ def _stage1_or_2(name: str, parameter: Any, zero: Any) -> Slot:
         if mapping.use_offload:
             _wait_for_copies()
         gradient = mapping.get_lp_grad_fragment(parameter._index_in_param_group).detach().reshape(-1)
-        slot.gradient = Piece(region.of(gradient) if gradient.numel() == parameter.numel() else gradient, region)
+        slot.gradient = Shard(region.of(gradient) if gradient.numel() == parameter.numel() else gradient, region)
     return slot
 
 
@@ -54,7 +54,7 @@ def _stage3(name: str, parameter: Any, zero: Any) -> Slot:
     slot.group = zero.optimizer.param_groups[zero.sub_group_to_group_id[subgroup]]
     if not zero.offload_optimizer or slot.holder.grad is not None:
         gradient, _ = zero._get_fp32_grad_state_partition(parameter, release_swap_buffers=True)
-        slot.gradient = Piece(gradient.detach().reshape(-1)[: region.size[0]], region)
+        slot.gradient = Shard(gradient.detach().reshape(-1)[: region.size[0]], region)
     return slot
 
 
@@ -75,7 +75,7 @@ def with_master_weights(slots: list[Slot], optimizer: Any) -> list[Slot]:
 
 def _on_master(slot: Slot, master: Any, offset: int | None) -> Slot:
     if offset is None:
-        return Slot(slot.name, master, piece_of(master), slot.gradient)
+        return Slot(slot.name, master, shard_of(master), slot.gradient)
     moved = Slot.flat(slot.name, master, None, offset, Region.span(slot.holder.shape, 0, slot.holder.numel()))
     moved.gradient = slot.gradient
     return moved

@@ -5,7 +5,7 @@ from typing import Any
 
 from paritylab._core.torch_private import fsdp1_holders, fsdp1_parts, is_fsdp1, shared_in_flat
 from paritylab._state.names import original_name
-from paritylab._state.pieces import Region, Slot
+from paritylab._state.shards import Region, Slot
 
 
 def torch_fsdp_slots(prefix: str, unit: Any) -> Iterator[Slot]:

@@ -1,35 +1,35 @@
 """A reader's pieces under typed keys."""
 
 from paritylab._core.keys import Key, Kind
-from paritylab._state.pieces import Piece
 from paritylab._state.reader import StateReader
+from paritylab._state.shards import Shard
 
-Pieces = dict[Key, Piece]
-
-
-def _dense(piece: Piece) -> Piece:
-    return Piece(piece.values.to_dense(), piece.region) if piece.values.is_sparse else piece
+Shards = dict[Key, Shard]
 
 
-def read_buffers(reader: StateReader) -> Pieces:
-    return {Key(Kind.BUFFER, name): _dense(piece) for name, piece in reader.buffers().items()}
+def _dense(shard: Shard) -> Shard:
+    return Shard(shard.values.to_dense(), shard.region) if shard.values.is_sparse else shard
 
 
-def read_parameters(reader: StateReader) -> Pieces:
-    return {Key(Kind.PARAMETER, name): _dense(piece) for name, piece in reader.parameters().items()}
+def read_buffers(reader: StateReader) -> Shards:
+    return {Key(Kind.BUFFER, name): _dense(shard) for name, shard in reader.buffers().items()}
 
 
-def read_state(reader: StateReader) -> Pieces:
+def read_parameters(reader: StateReader) -> Shards:
+    return {Key(Kind.PARAMETER, name): _dense(shard) for name, shard in reader.parameters().items()}
+
+
+def read_state(reader: StateReader) -> Shards:
     """Views of the optimizer's state, the parameters and the buffers."""
     with reader.unchanged():
-        entries = {Key(Kind.OPTIMIZER, *name): _dense(piece) for name, piece in reader.optimizer_state().items()}
+        entries = {Key(Kind.OPTIMIZER, *name): _dense(shard) for name, shard in reader.optimizer_state().items()}
         return entries | read_parameters(reader) | read_buffers(reader)
 
 
-def read_gradients(reader: StateReader, kind: Kind = Kind.GRADIENT) -> Pieces:
+def read_gradients(reader: StateReader, kind: Kind = Kind.GRADIENT) -> Shards:
     """Views, which clipping and some optimizers change in place."""
-    return {Key(kind, name): _dense(piece) for name, piece in reader.gradients().items()}
+    return {Key(kind, name): _dense(shard) for name, shard in reader.gradients().items()}
 
 
-def cloned(pieces: Pieces) -> Pieces:
-    return {key: Piece(values.clone(), region) for key, (values, region) in pieces.items()}
+def cloned(shards: Shards) -> Shards:
+    return {key: Shard(values.clone(), region) for key, (values, region) in shards.items()}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paritylab._state.optimizers import held_by
-from paritylab._state.pieces import Slot
+from paritylab._state.shards import Slot
 
 
 def outside_parameters(optimizer: Any, slots: list[Slot]) -> list[Tensor]:

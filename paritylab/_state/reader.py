@@ -11,7 +11,7 @@ from paritylab._state.deepspeed import deepspeed_slot, is_partitioned, with_mast
 from paritylab._state.names import OUTSIDE, is_a, original_name, unwrapped
 from paritylab._state.optimizers import innermost, members_of
 from paritylab._state.outside import outside_parameters
-from paritylab._state.pieces import Piece, Slot, piece_of
+from paritylab._state.shards import Shard, Slot, shard_of
 
 _NOT_SETTINGS = {"params", "param_names"}
 
@@ -57,7 +57,7 @@ class StateReader:
             return self._slots
         found = self._model_slots()
         return found + [
-            Slot(f"{OUTSIDE}.{index}", p, piece_of(p), None if p.grad is None else piece_of(p.grad))
+            Slot(f"{OUTSIDE}.{index}", p, shard_of(p), None if p.grad is None else shard_of(p.grad))
             for index, p in enumerate(self._outside(found))
         ]
 
@@ -88,7 +88,7 @@ class StateReader:
                     found.append(deepspeed_slot(name, parameter, self._zero))
                     continue
                 valid = parameter.grad is not None and (not self._owner_holds_gradient or id(parameter) in owned)
-                found.append(Slot(name, parameter, piece_of(parameter), piece_of(parameter.grad) if valid else None))
+                found.append(Slot(name, parameter, shard_of(parameter), shard_of(parameter.grad) if valid else None))
         for slot in found if self.prefix else ():
             slot.name = slot.name.removeprefix(self.prefix)
         return with_master_weights(found, self._zero)
@@ -96,13 +96,13 @@ class StateReader:
     def name(self, *parts: str) -> str:
         return f"{original_name(*parts)}.".removeprefix(self.prefix)[:-1]
 
-    def parameters(self) -> dict[str, Piece]:
+    def parameters(self) -> dict[str, Shard]:
         return {slot.name: slot.value for slot in self.slots()}
 
-    def gradients(self) -> dict[str, Piece]:
+    def gradients(self) -> dict[str, Shard]:
         return {slot.name: slot.gradient for slot in self.slots() if slot.gradient is not None}
 
-    def optimizer_state(self) -> dict[tuple[str, str], Piece]:
+    def optimizer_state(self) -> dict[tuple[str, str], Shard]:
         """By parameter and entry, for the parameters that this rank updates."""
         found = {}
         for slot in self.slots():
@@ -114,7 +114,7 @@ class StateReader:
                 if not isinstance(entry, Tensor) or (idle and entry.dim() == 0):
                     continue
                 if slot.offset is None or entry.dim() == 0:
-                    found[slot.name, str(key)] = piece_of(entry)
+                    found[slot.name, str(key)] = shard_of(entry)
                 elif entry.numel() == slot.holder.numel():
                     found[slot.name, str(key)] = Slot.flat("", entry, None, slot.offset, slot.value.region).value
         return found
@@ -140,9 +140,9 @@ class StateReader:
                 found[slot.name] = plain[id(group)]
         return found
 
-    def buffers(self) -> dict[str, Piece]:
+    def buffers(self) -> dict[str, Shard]:
         """Non-persistent ones too."""
-        return {self.name(name): piece_of(buffer) for name, buffer in self.model.named_buffers()}
+        return {self.name(name): shard_of(buffer) for name, buffer in self.model.named_buffers()}
 
     def owned(self) -> list[str]:
         """The parameters of which this rank updates at least one element."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from markupsafe import Markup
 
-from paritylab._diagnose.finding import Finding
 from paritylab._result import Outcome
+from paritylab._result.finding import Finding
 from paritylab._result.log import Series
 from paritylab._views import palette, svg
 from paritylab._views.grid import Grid, View, layer_grid, tensor_at
@@ -77,7 +77,10 @@ def _loss_panels(result: Outcome, earlier: Mapping[str, Outcome], grid: Grid, ro
     loss = room.panel(top + 8, room.loss_height, grid)
     gap = room.panel(loss.bottom + 12, room.loss_height * 0.55, grid, log=True)
     with np.errstate(invalid="ignore"):
-        gaps = {colour: np.abs(theirs - ours) for colour, (_, ours, theirs) in others.items()}
+        gaps = {
+            colour: np.abs(candidate_loss - reference_loss)
+            for colour, (_, reference_loss, candidate_loss) in others.items()
+        }
         own_gap = np.abs(candidate - reference)
     for panel, label in ((loss, "Loss"), (gap, "Loss gap")):
         parts += [panel.frame(), text(room.left - 54, panel.middle + 4, label, "end", font_weight=600)]
@@ -86,9 +89,9 @@ def _loss_panels(result: Outcome, earlier: Mapping[str, Outcome], grid: Grid, ro
         parts += [*gap.value_axis(), gap.line(steps, own_gap, palette.CANDIDATE)]
     elif (own_gap == 0).any():
         parts.append(gap.remark("The losses are equal"))
-    for colour, (their_steps, _, theirs) in others.items():
-        parts.append(loss.line(their_steps, theirs, colour, stroke_width=1))
-        parts.append(gap.line(their_steps, gaps[colour], colour, stroke_width=1))
+    for colour, (other_steps, _, candidate_loss) in others.items():
+        parts.append(loss.line(other_steps, candidate_loss, colour, stroke_width=1))
+        parts.append(gap.line(other_steps, gaps[colour], colour, stroke_width=1))
     parts.append(loss.line(steps, reference, palette.REFERENCE, stroke_width=3))
     parts.append(loss.line(steps, candidate, palette.CANDIDATE, stroke_dasharray="5 5", stroke_linecap="butt"))
     if result.first and loss.shows(result.first.step):

@@ -13,8 +13,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from paritylab._core.errors import ParityError
-from paritylab._diagnose.finding import Finding
 from paritylab._result import Outcome
+from paritylab._result.finding import Finding
 from paritylab._views import charts, palette, tensor_charts
 from paritylab._views.grid import View, history_of, key_of_first, layer_grid, values_of
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paritylab._locate.distances import gap, size
+from paritylab._instrument.tracing.distances import gap, size
 from paritylab._views import palette
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from paritylab._core.site import Line, Place
 from paritylab._core.words import listed
-from paritylab._diagnose.site import Line, Place
 from paritylab._views import report
 
 _CONTEXT = 3
@@ -72,9 +72,11 @@ def _remarks(place: Place, sources: Mapping[str, Source], shown: list[Row]) -> l
     far = [line for line in place.suspects if line.file != place.file or line.number not in marked]
     remarks = ["Lines marked ? could not be cleared."] * bool(marked)
     remarks += [f"Not cleared either: {'; '.join(_named(line, sources) for line in far[:4])}."] * bool(far)
-    if (theirs := place.counterpart) is not None:
-        text = "".join(sources[theirs.file].lines[theirs.number - 1 : theirs.number]).strip()
-        remarks.append(f"In its place the reference runs {_named(theirs, sources)}" + (f": {text}" if text else "."))
+    if (counterpart := place.counterpart) is not None:
+        text = "".join(sources[counterpart.file].lines[counterpart.number - 1 : counterpart.number]).strip()
+        remarks.append(
+            f"In its place the reference runs {_named(counterpart, sources)}" + (f": {text}" if text else ".")
+        )
     remarks += [f"Called from {_named(line, sources)}." for line in place.stack[1:2]]
     return remarks + [f"These depart on their own too: {listed(place.others)}."] * bool(place.others)
 

@@ -3,8 +3,8 @@
 import numpy as np
 from markupsafe import Markup
 
-from paritylab._diagnose.finding import Finding
 from paritylab._result import Outcome
+from paritylab._result.finding import Finding
 from paritylab._result.log import Series
 from paritylab._views import palette, svg
 from paritylab._views.grid import history_of, step_span

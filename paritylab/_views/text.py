@@ -101,7 +101,10 @@ def as_text(result: Outcome) -> str:
     if first := result.first:
         lines += [first.cause, " ".join(first.details), *([f"Next: {first.advice}"] if first.advice else [])]
     lines += [f"Later, independently: {later.where}: {later.signature}." for later in result.findings[1:]]
-    lines += [f"Differs: {name} is {theirs}, against {ours}" for name, (ours, theirs) in result.differences.items()]
+    lines += [
+        f"Differs: {name} is {candidate}, against {reference}"
+        for name, (reference, candidate) in result.differences.items()
+    ]
     lines += [f"Stand-in: {label}" for label in result.stand_ins]
     lines += [f"Note: {note}" for note in result.notes]
     lines += [f"Not checked: {entry}" for entry in result._log.remarks.unchecked]
@@ -126,6 +129,7 @@ def summary_of(result: Outcome) -> dict[str, Any]:
         "format": "paritylab-summary",
         "version": 1,
         **{name: getattr(result, name) for name in ("verdict", "ok", "summary", "reason", "steps", "anchored")},
+        "reason_codes": result.reason_codes,
         "tolerance": tolerance if isinstance(tolerance, str) else {"rtol": tolerance.rtol, "atol": tolerance.atol},
         "first": findings[0] if findings else None,
         "findings": findings,

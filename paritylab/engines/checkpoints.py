@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from paritylab._core.torch_private import own_parameters
 from paritylab._state import StateReader
 from paritylab._state.names import OUTSIDE, is_a
-from paritylab._state.pieces import piece_of
+from paritylab._state.shards import shard_of
 
 _FILE = "checkpoint.pt"
 
@@ -104,6 +104,6 @@ def _sharded_like(layout: Any, whole: Any) -> Any:
         return {key: _sharded_like(layout.get(key), entry) for key, entry in whole.items()}
     if not is_a(layout, "DTensor"):
         return whole
-    values, region = piece_of(sharded := torch.empty_like(layout))
+    values, region = shard_of(sharded := torch.empty_like(layout))
     values.copy_(region.of(whole))
     return sharded

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from paritylab._core.torch_private import ChoosesGradients
 from paritylab._state.optimizers import held_by
-from paritylab._state.pieces import piece_of
+from paritylab._state.shards import shard_of
 
 
 class _ScaleOnHost:
@@ -21,7 +21,7 @@ class _LocalShards(ChoosesGradients):
     """torch's kernel cannot take DTensors beside plain tensors, and looks for overflow on the first one's mesh only."""
 
     def gradients_of(self, optimizer: Any) -> list[torch.Tensor]:
-        return [piece_of(p.grad).values for p in held_by(optimizer) if p.grad is not None]
+        return [shard_of(p.grad).values for p in held_by(optimizer) if p.grad is not None]
 
 
 def make_scaler(device: torch.device, *, sharded: bool = False, offloaded: bool = False) -> Any:

@@ -9,8 +9,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from paritylab import Hooks, compare
+from paritylab._backends.in_process.building import _compile
 from paritylab._measure.trace import Tracer
-from paritylab._sides.building import _compile
 from paritylab.engines import FSDP2
 from paritylab.examples import mlp
 from paritylab.recipe import stand_ins

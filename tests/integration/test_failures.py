@@ -40,7 +40,7 @@ def assert_nothing_is_left(folder):
 
 @pytest.fixture(autouse=True)
 def leaves_nothing_and_the_next_run_works(tmp_path, monkeypatch):
-    paritylab._run.client.server.ensure_started()
+    paritylab._launch.client.server.ensure_started()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     yield
@@ -182,7 +182,7 @@ except KeyboardInterrupt as interrupt:
 
 
 def test_the_fork_server_is_started_again_if_it_dies(monkeypatch):
-    server = paritylab._run.client.server
+    server = paritylab._launch.client.server
     monkeypatch.chdir(sys.prefix)
     server._process.kill()
     server._process.wait()

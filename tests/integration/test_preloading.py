@@ -8,7 +8,7 @@ import sys
 import pytest
 import tqdm
 
-from paritylab._run import preloading
+from paritylab._launch import preloading
 from paritylab.examples import mlp
 
 

@@ -10,7 +10,7 @@ from helpers import ROOT, hooked, torchrun, where
 from scripts import handwritten
 
 from paritylab import Recipe, compare
-from paritylab._run import placement
+from paritylab._launch import placement
 from paritylab.engines import FSDP1, FSDP2
 from paritylab.examples import plant
 

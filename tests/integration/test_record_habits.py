@@ -11,8 +11,8 @@ from torch import nn
 
 import paritylab
 from paritylab import diff
-from paritylab._recording.recorder.options import RecordingOptions
-from paritylab._recording.recorder.recorder import Recorder
+from paritylab._instrument.recorder import Recorder
+from paritylab._instrument.recording_options import RecordingOptions
 
 
 @pytest.fixture

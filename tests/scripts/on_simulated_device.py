@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import paritylab
 from paritylab._core.staging import staged_through_host
-from paritylab._run.shipping import arriving_on, shipped
+from paritylab._launch.serialization import arriving_on, serialized
 from scripts import handwritten
 
 simulated_device.install()
@@ -33,7 +33,7 @@ def counted(action):
 
 
 def arrivals(tensor):
-    pickled, found = shipped(lambda: tensor, "reference", {}), []
+    pickled, found = serialized(lambda: tensor, "reference", {}), []
     for device in (torch.device("cpu"), DEVICE):
         with arriving_on(device):
             arrived = pickle.loads(pickled)()

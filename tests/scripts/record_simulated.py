@@ -51,15 +51,15 @@ def added_cost(name, **job):
 
 
 def batched_sketches_match():
-    from unit.test_sketches import pieces_of_every_layout
+    from unit.test_sketches import shards_of_every_layout
 
-    pieces = pieces_of_every_layout()
-    moved = [piece._replace(values=piece.values.to("sim")) for piece in pieces]
+    shards = shards_of_every_layout()
+    moved = [shard._replace(values=shard.values.to("sim")) for shard in shards]
     sketch.CHUNK = 100_000  # so that the largest are taken in parts
     counts.clear()
     found = sketch.sketches(moved)
     waits = counts["wait"] + counts["upload"]
-    torch.testing.assert_close([each.cpu() for each in found], list(map(sketch.sketch, pieces)), rtol=0, atol=1e-3)
+    torch.testing.assert_close([each.cpu() for each in found], list(map(sketch.sketch, shards)), rtol=0, atol=1e-3)
     return {"waits": waits}
 
 

@@ -13,7 +13,7 @@ from torch.distributed import _functional_collectives as functional
 
 from paritylab import RecipeError, Resume, compare
 from paritylab._core.staging import staged_through_host
-from paritylab._run.torchrun import job_placement
+from paritylab._launch.torchrun import job_placement
 from paritylab.engines import FSDP2
 from paritylab.examples import mlp
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from paritylab._core.formats import EPSILON
+from paritylab._instrument.tracing.guide import Guide
+from paritylab._instrument.tracing.tracer import OperatorTracer
 from paritylab._locate.departures import Pair, departures, of_parameter, strong
-from paritylab._locate.guide import Guide
 from paritylab._locate.naming import place_of
-from paritylab._locate.scribe import Scribe
 from paritylab._measure.trace import ROOT
 
 SOURCE = """
@@ -111,26 +111,26 @@ FAULTS = {
 }
 
 
-def transcript(source, file, half, **options):
+def trace(source, file, half, **options):
     file.write_text(source)
     linecache.checkcache(str(file))
     module = types.ModuleType(file.stem)
     exec(compile(source, file, "exec"), vars(module))
     torch.manual_seed(0)
     model, rows = module.Model(), torch.randn(3, 8)
-    scribe = Scribe(dict(model.named_modules()), parameters=frozenset([WEIGHT]), **options)
-    with scribe.tracing(types.SimpleNamespace(part=0), 1.0):
+    tracer = OperatorTracer(dict(model.named_modules()), parameters=frozenset([WEIGHT]), **options)
+    with tracer.tracing(types.SimpleNamespace(microbatch=0), 1.0):
         with torch.autocast("cpu", enabled=half):
             loss = model(rows).float().square().mean()
-        scribe.at_loss(loss).backward()
-    return scribe.transcripts[0]
+        tracer.at_loss(loss).backward()
+    return tracer.traces[0]
 
 
 def located(folder, old, new, source=SOURCE, half=False):
     assert source.count(old) == 1
     unit = EPSILON["bf16" if half else "fp32"]
-    guide = Guide([transcript(source.replace(old, new), folder / "candidate.py", half)], unit)
-    sides = (transcript(source, folder / "reference.py", half, guides={0: guide}, nudge=nudge) for nudge in (0, unit))
+    guide = Guide([trace(source.replace(old, new), folder / "candidate.py", half)], unit)
+    sides = (trace(source, folder / "reference.py", half, guides={0: guide}, nudge=nudge) for nudge in (0, unit))
     pair = Pair(guide, *sides)
     found = [*departures(pair), *of_parameter(pair, WEIGHT, pair.candidate.gradient_of(WEIGHT), False)]
     return place_of(0, strong(found, False))

@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from paritylab._run.budget import leaders_share, needed_bytes
+from paritylab._launch.budget import leaders_share, needed_bytes
 from paritylab.engines import DDP, FSDP2
 from paritylab.examples import mlp
 

@@ -1,12 +1,24 @@
 """Dropout that is turned off gives the bits of a rate of 0, and leaves torch's functions as they are."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
-from paritylab._recording.taping.dropout import DropoutOff
+from paritylab._instrument.patches import Patches
+from paritylab._instrument.taping.dropout import DropoutOff
+
+
+@contextlib.contextmanager
+def dropout_off():
+    rates = []
+    with Patches() as patches:
+        DropoutOff(patches, lambda kind, rate, values: rates.append(rate))
+        yield rates
+
 
 VALUES = torch.randn(2, 2, 6, 8, generator=torch.Generator().manual_seed(0))
 CALLS = {
@@ -28,9 +40,9 @@ def test_it_equals_a_rate_of_0_and_draws_nothing(call):
     torch.manual_seed(3)
     expected = CALLS[call](0.0), torch.rand(1)
     torch.manual_seed(3)
-    with DropoutOff() as off:
+    with dropout_off() as rates:
         seen = CALLS[call](0.4), torch.rand(1)
-        assert torch.initial_seed() == 3 and off.take()[0] == [0.4]
+        assert torch.initial_seed() == 3 and set(rates) == {0.4}
     assert all(map(torch.equal, seen, expected)) and not torch.equal(CALLS[call](0.4), expected[0])
 
 
@@ -38,7 +50,7 @@ def test_torchscript_has_it_off_also_once_it_has_optimised_the_graph():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.5), nn.Tanh())
     (expected,) = torch.autograd.grad(model.eval()(VALUES).sum(), model[0].weight)
     scripted = torch.jit.script(model.train())
-    with DropoutOff():
+    with dropout_off():
         for _ in range(4):
             torch.testing.assert_close(torch.autograd.grad(scripted(VALUES).sum(), model[0].weight)[0], expected)
 
@@ -46,5 +58,5 @@ def test_torchscript_has_it_off_also_once_it_has_optimised_the_graph():
 def test_no_function_is_replaced():
     """Context parallelism finds attention by its name, and CausalBias by its identity."""
     before = dict(vars(F))
-    with DropoutOff():
+    with dropout_off():
         assert vars(F) == before

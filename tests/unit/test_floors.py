@@ -11,13 +11,13 @@ from paritylab._core.keys import LOSS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.floors import Cancellation, FloorCache, Noise, least_floors, means_the_same
 from paritylab._judge.rule import judge
+from paritylab._judge.rules.state import undeclared_formats
 from paritylab._judge.state_floors import (
     copy_floors,
     decay_gain,
     norm_rounding,
     repeats_exactly,
     start_floors,
-    undeclared_formats,
     update_floors,
 )
 from paritylab._judge.terms import Declared, Terms
@@ -117,8 +117,8 @@ def test_a_flip_in_a_twin_excuses_noise_but_no_scale_unless_the_flip_was_one():
     def fails(candidate, twin):
         return judge(candidate, noise_of(candidate, twin).floors(confirmed=True), terms().policy).departed[0]
 
-    flip, scaled = gaps_of(distance=0.01, slope=1e-3), gaps_of(distance=0.01, slope=0.01)
-    assert not fails(flip, flip) and fails(scaled, flip) and not fails(scaled, scaled)
+    changed_choice, scaled = gaps_of(distance=0.01, slope=1e-3), gaps_of(distance=0.01, slope=0.01)
+    assert not fails(changed_choice, changed_choice) and fails(scaled, changed_choice) and not fails(scaled, scaled)
 
 
 def test_a_gradient_that_is_all_noise_is_measured_against_the_others():
@@ -131,9 +131,9 @@ def test_a_gradient_that_is_all_noise_is_measured_against_the_others():
 def test_parts_that_cancel_raise_the_floor_by_their_own_rounding():
     noise = noise_of(gaps_of([W, BUFFER]))
     before = noise.least
-    noise.allow_for_parts([np.array([1.0, 1.0])] * 2)
+    noise.allow_for_microbatches([np.array([1.0, 1.0])] * 2)
     assert list(noise.least) == list(before)
-    noise.allow_for_parts([np.array([1e4, 1e4])] * 2)
+    noise.allow_for_microbatches([np.array([1e4, 1e4])] * 2)
     assert 1e3 * U32 < noise.least[0] < 2e4 * U32 and noise.least[1] == before[1]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from paritylab._core.keys import LOSS, Key, Kind, parsed_key
-from paritylab._diagnose.finding import PHASES
+from paritylab._result.finding import PHASES
 
 
 @pytest.mark.parametrize(

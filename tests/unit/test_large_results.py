@@ -5,7 +5,7 @@ from helpers import ROOT
 from paritylab import load
 from paritylab._api.result import Result
 from paritylab._core.keys import Key, Kind
-from paritylab._result.log import Log, Sheet
+from paritylab._result.log import Log, StepRows
 from paritylab._views.charts import _shortened
 from paritylab._views.grid import View, layer_grid, tensor_at
 
@@ -16,9 +16,9 @@ def synthetic(tensors, steps):
     names = [f"layers.{index // 10}.part{index % 10}.weight" for index in range(tensors)]
     keys = [Key(kind, name) for kind in (Kind.GRADIENT, Kind.PARAMETER) for name in names]
     keys += [Key(Kind.OPTIMIZER, name, "exp_avg") for name in names]
-    sheet = Sheet()
-    sheet.put(keys, floor=1e-7, limit=1e-6, elements=9, norm=1)
-    record = sheet.record(0, {"reference": 1.0, "candidate": 1.5}, False, [])
+    rows = StepRows()
+    rows.put(keys, floor=1e-7, limit=1e-6, elements=9, norm=1)
+    record = rows.record(0, {"reference": 1.0, "candidate": 1.5}, False, [])
     for record.step in range(steps):
         record.values[:, :2] = 10 ** generator.uniform(-9, -6, (len(keys), 2))
         log.add(record)

@@ -15,11 +15,11 @@ from paritylab._core.world import World
 from paritylab._measure import sums
 from paritylab._measure.checksums import device_checksums
 from paritylab._measure.measuring import Meter
-from paritylab._measure.reading import Facts, Holding, Reading
 from paritylab._measure.sketch import SIZE, host_sketch, sketch
+from paritylab._measure.snapshot import Facts, Holding, Snapshot
 from paritylab._measure.sums import Pair, Wanted, distance
 from paritylab._measure.trace import Trace, Tracer
-from paritylab._state import Piece, Region
+from paritylab._state import Region, Shard
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None, database=None)
 seeds = st.integers(0, 2**31)
@@ -32,23 +32,23 @@ def normal(seed, *shape):
 
 
 def whole(tensor):
-    return sketch(Piece(tensor, Region(tuple(tensor.shape))))
+    return sketch(Shard(tensor, Region(tuple(tensor.shape))))
 
 
 KEY = Key(Kind.GRADIENT, "w")
 
 
-def reading(tensors, regions=None, key=KEY):
+def snapshot(tensors, regions=None, key=KEY):
     """One tensor, or one for each rank, of which each rank holds its region."""
     tensors = tensors if isinstance(tensors, list) else [tensors] * len(regions or [0])
     regions = regions or [Region(tuple(tensor.shape)) for tensor in tensors]
     holdings = [Holding(rank, region, tensors[0].dtype, True, 0) for rank, region in enumerate(regions)]
     values = {(key, rank): region.of(tensors[rank]) for rank, region in enumerate(regions)}
-    return Reading(World.alone(), {key: holdings}, values, Facts())
+    return Snapshot(World.alone(), {key: holdings}, values, Facts())
 
 
 def measure(candidate, reference, key=KEY, **options):
-    sides = [side if isinstance(side, Reading) else reading(side, key=key) for side in (candidate, reference)]
+    sides = [side if isinstance(side, Snapshot) else snapshot(side, key=key) for side in (candidate, reference)]
     return Meter(World.alone())(*sides, [key], **options)
 
 
@@ -87,7 +87,7 @@ def test_excess_is_the_atol_at_which_allclose_turns(seed, size, rtol):
 @given(seeds, sizes, st.sampled_from([0.0, -1.0, 2.0]))
 def test_with_an_origin_the_slope_is_that_of_the_change(seed, size, factor):
     origin, change = normal(seed, size), 0.01 * normal(seed + 1, size).sign()
-    gaps = measure(origin + factor * change, origin + change, origin=reading(origin))
+    gaps = measure(origin + factor * change, origin + change, origin=snapshot(origin))
     assert gaps.slope[0] == pytest.approx(factor - 1, abs=1e-3)
     assert gaps.span[0] == pytest.approx(float(change.norm()), rel=1e-3)
 
@@ -117,15 +117,17 @@ def test_sums_over_any_sharding_equal_those_of_the_whole(seed, shape, data):
     candidate = 1.01 * reference + 0.01 * normal(seed + 2, *shape)
     ours, theirs, wanted = data.draw(shardings(shape)), data.draw(shardings(shape)), Wanted([1e-3, 0.1])
     theirs = data.draw(st.sampled_from([ours, theirs]))
-    expected = measure(candidate, reference, origin=reading(origin), wanted=wanted)
-    found = measure(reading(candidate, ours), reading(reference, theirs), origin=reading(origin, theirs), wanted=wanted)
+    expected = measure(candidate, reference, origin=snapshot(origin), wanted=wanted)
+    found = measure(
+        snapshot(candidate, ours), snapshot(reference, theirs), origin=snapshot(origin, theirs), wanted=wanted
+    )
     for column in ("distance", "norm", "count", "peak", "span", "slope", "aligned", "excess", "rank"):
         np.testing.assert_allclose(getattr(found, column), getattr(expected, column), 1e-4, 1e-6, err_msg=column)
 
 
 def test_terms_of_a_sum_are_added_before_they_are_measured():
     terms = [normal(0, 6), normal(1, 6)]
-    partial = reading(terms, [Region((6,), summand_of=number) for number in range(2)])
+    partial = snapshot(terms, [Region((6,), summand_of=number) for number in range(2)])
     assert measure(partial, sum(terms)).distance[0] == 0
 
 
@@ -185,7 +187,7 @@ def test_sketches_of_shards_add_up(seed, row, column):
     ]
     for regions in layouts:
         torch.testing.assert_close(
-            sum(sketch(Piece(at.of(tensor), at)) for at in regions), whole(tensor), rtol=0, atol=1e-3
+            sum(sketch(Shard(at.of(tensor), at)) for at in regions), whole(tensor), rtol=0, atol=1e-3
         )
     flat = tensor.numpy().reshape(-1)
     np.testing.assert_allclose(host_sketch(flat[:cut], 0) + host_sketch(flat[cut:], cut), whole(tensor), atol=1e-3)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from paritylab import RecipeError
-from paritylab._sides.building import build_model
+from paritylab._backends.in_process.building import build_model
 from paritylab.examples import mlp
 
 

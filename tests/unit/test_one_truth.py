@@ -17,7 +17,7 @@ from paritylab._api.repeating import repeat_code
 from paritylab._api.settings import Settings
 from paritylab._core.keys import Key, Kind
 from paritylab._result import About
-from paritylab._result.log import EXCESS, Log, Remarks, Sheet
+from paritylab._result.log import EXCESS, Log, Remarks, StepRows
 from paritylab._result.tolerance import CHOICES, stored_rtols
 from paritylab._views.grid import PHASES, View, layer_grid
 
@@ -38,17 +38,17 @@ def constructed(draw):
         draw(st.integers(0, steps - 1)),
     )
     for step in range(steps):
-        sheet, apart = Sheet(), np.array([draw(sizes) for _ in KEYS])
+        rows, apart = StepRows(), np.array([draw(sizes) for _ in KEYS])
         excess = {column: apart - rtol * VALUES.min() for column, rtol in zip(EXCESS, log.rtols)}
         if drift:
-            sheet.put(KEYS, drift=apart * 3**0.5 / np.linalg.norm(VALUES), max_abs=apart, **excess)
-        sheet.put(KEYS, error=1e-7, floor=1e-7, limit=8e-7, norm=np.linalg.norm(VALUES), elements=3)
+            rows.put(KEYS, drift=apart * 3**0.5 / np.linalg.norm(VALUES), max_abs=apart, **excess)
+        rows.put(KEYS, error=1e-7, floor=1e-7, limit=8e-7, norm=np.linalg.norm(VALUES), elements=3)
         findings = []
         if faulty and step == onset:  # its own limit is not its row's, as when a slope has lasted
             place = dict(zip(("phase", "tensor"), faulty.shown))
             findings.append(Finding(step=step, detected_at=step, error=0.5, limit=draw(sizes) / 4, **place))
-        sheet.remarks = draw(st.sampled_from([Remarks()] * 8 + [Remarks(doubts=["why"]), Remarks(undrifted=["why"])]))
-        log.add(sheet.record(step, {"reference": 1.0, "candidate": 1.0}, not (apart.any() or findings), findings))
+        rows.remarks = draw(st.sampled_from([Remarks()] * 8 + [Remarks(doubts=["why"]), Remarks(undrifted=["why"])]))
+        log.add(rows.record(step, {"reference": 1.0, "candidate": 1.0}, not (apart.any() or findings), findings))
     code = repeat_code(RECIPE, RECIPE, Settings(steps=steps, tolerance=own, drift=drift), {})
     nothing = {"reference": {}, "candidate": {}, "differing": [], "environment": {}}
     return Result(log, About(steps=steps, anchored=True, drift=drift, code=code, **nothing), own)

@@ -7,7 +7,7 @@ from torch.optim import LBFGS, SGD, AdamW
 from torch.optim.lr_scheduler import StepLR
 
 from paritylab import RecipeError
-from paritylab._sides.optimizing import build_optimizer, build_scheduler
+from paritylab._backends.in_process.optimizing import build_optimizer, build_scheduler
 from paritylab._state import StateReader
 from paritylab._state.names import wrapper_prefix
 from paritylab._state.optimizers import OptimizerList, needs_closure

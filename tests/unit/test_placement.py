@@ -2,8 +2,8 @@
 
 import pytest
 
-from paritylab._run.placement import STAGED, place
-from paritylab._run.torchrun import Seat, seated
+from paritylab._launch.placement import STAGED, place
+from paritylab._launch.torchrun import Seat, seated
 from paritylab.engines import DDP, FSDP2
 from paritylab.examples import mlp
 

@@ -14,8 +14,8 @@ import paritylab
 from paritylab import FormatError, ParityError, diff, record
 from paritylab._api.diffing import follow
 from paritylab._cli.main import main
-from paritylab._recording.recording import Recording
-from paritylab._recording.replacing import announced
+from paritylab._store.recording import Recording
+from paritylab._store.replacing import announced
 
 FILE = "rank00000.parityrec"
 
@@ -180,7 +180,7 @@ def test_a_full_disk_keeps_the_finished_steps_and_the_training(base, tmp_path):
 def test_a_recorder_failure_does_not_stop_training(base, tmp_path, monkeypatch, capsys):
     def break_the_recorder(step, model):
         if step == 2:
-            monkeypatch.setattr("paritylab._recording.packing.as_real", None)
+            monkeypatch.setattr("paritylab._store.packing.as_real", None)
 
     result = diff(base, recorded(tmp_path / "broken", bug=break_the_recorder))
     assert "Training goes on" in capsys.readouterr().err

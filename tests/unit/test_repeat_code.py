@@ -4,9 +4,9 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import paritylab
-from paritylab._api.differences import options_shown
 from paritylab._api.repeating import repeat_code
 from paritylab._api.settings import Settings
+from paritylab._diagnose.differences import options_shown
 
 CELL = """
 import torch, paritylab, dataclasses

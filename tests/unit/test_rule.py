@@ -13,7 +13,7 @@ from paritylab._core.keys import Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.blindness import Blindness
 from paritylab._judge.rule import Floors, judge
-from paritylab._judge.settings import differing_settings
+from paritylab._judge.rules.settings import differing_settings
 from paritylab._judge.slopes import SlopeHistory
 
 FP32, BF16 = policy.POLICIES["fp32"], policy.POLICIES["bf16"]
@@ -30,13 +30,15 @@ def outcome(*numbers, **more):
     return "departed" if ruling.departed[0] else "suspect" if ruling.suspect[0] else "clear"
 
 
-def test_the_judge_imports_no_tensor_process_or_sentence():
+def test_the_judge_imports_no_tensor_or_process():
     def imported(module):
         nodes = list(ast.walk(ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_text())))
         names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         return names | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
 
-    reached = [f"paritylab._judge.{path.stem}" for path in (ROOT / "paritylab/_judge").glob("[a-z]*.py")]
+    reached = [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in ROOT.glob("paritylab/_judge/**/[a-z]*.py")
+    ]
     libraries = set()
     for module in reached:
         for name in imported(module) - {"paritylab._judge", *reached}:

@@ -13,9 +13,9 @@ from paritylab import FormatError, RecipeError, Script, compare
 from paritylab._cli.main import main
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Key, Kind
-from paritylab._judge.floors import without_other_flips
+from paritylab._judge.floors import without_changed_choices
 from paritylab._judge.policy import POLICIES
-from paritylab._recording.taping.tape import _Index
+from paritylab._store.tape import _Index
 from paritylab.examples import mlp
 
 
@@ -88,9 +88,9 @@ def test_a_flip_that_moves_several_gradients_is_no_floor_for_one_alone():
         return Gaps.of([Key(Kind.GRADIENT, name) for name in "abc"], distance=np.array(distances), count=100)
 
     lone, spread, rules = gaps(1e-7, 1e-3, 1e-7), gaps(1e-2, 1e-2, 1e-7), POLICIES["fp32"]
-    assert without_other_flips(spread, lone, rules).distance[1] * rules.margin < 1e-3
-    assert without_other_flips(lone, lone, rules).distance[1] == 1e-3
-    assert without_other_flips(spread, spread, rules).distance[1] == 1e-2
+    assert without_changed_choices(spread, lone, rules).distance[1] * rules.margin < 1e-3
+    assert without_changed_choices(lone, lone, rules).distance[1] == 1e-3
+    assert without_changed_choices(spread, spread, rules).distance[1] == 1e-2
 
 
 def test_a_line_of_a_tape_that_is_finished_while_it_is_read_waits_for_the_next_look(monkeypatch):

@@ -84,7 +84,7 @@ def test_a_secret_of_the_environment_is_hidden_wherever_it_turns_up(monkeypatch)
     monkeypatch.setenv("SERVICE_TOKEN", "s3cr3t")
     assert redacted("denied for s3cr3t!") == "denied for [secret]!"
     program = Program(set())
-    assert program.spell("a s3cr3t", "text") == "'a ' + os.environ.get('SERVICE_TOKEN', 'unset')"
+    assert program.expression("a s3cr3t", "text") == "'a ' + os.environ.get('SERVICE_TOKEN', 'unset')"
 
 
 def test_a_sentence_that_names_a_variable_is_left_whole():

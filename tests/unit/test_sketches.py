@@ -5,10 +5,10 @@ import torch
 
 from paritylab._measure import checksums
 from paritylab._measure.sketch import sketch, sketches
-from paritylab._state import Piece, Region
+from paritylab._state import Region, Shard
 
 
-def pieces_of_every_layout():
+def shards_of_every_layout():
     generator, found = torch.Generator().manual_seed(0), []
     for shape in [(6, 7), (60, 70), (600, 500)]:
         rows, columns = shape
@@ -23,16 +23,16 @@ def pieces_of_every_layout():
             Region.span(shape, 0, 0),
         ]
         for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.int64):
-            found += [Piece(at.of((3 * torch.randn(shape, generator=generator)).to(dtype)), at) for at in regions]
-        found.append(Piece(torch.randn(columns, rows, generator=generator).T, Region(shape)))
-    return [*found, Piece(torch.tensor(2.0), Region(())), Piece(torch.empty(0, 3), Region((0, 3)))]
+            found += [Shard(at.of((3 * torch.randn(shape, generator=generator)).to(dtype)), at) for at in regions]
+        found.append(Shard(torch.randn(columns, rows, generator=generator).T, Region(shape)))
+    return [*found, Shard(torch.tensor(2.0), Region(())), Shard(torch.empty(0, 3), Region((0, 3)))]
 
 
-def test_sketches_on_the_host_are_those_of_each_piece_and_share_no_memory_with_it():
-    pieces = pieces_of_every_layout()
-    expected, found = [sketch(piece).clone() for piece in pieces], sketches(pieces)
-    for piece in pieces:
-        piece.values.zero_()
+def test_sketches_on_the_host_are_those_of_each_shard_and_share_no_memory_with_it():
+    shards = shards_of_every_layout()
+    expected, found = [sketch(shard).clone() for shard in shards], sketches(shards)
+    for shard in shards:
+        shard.values.zero_()
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
 
 

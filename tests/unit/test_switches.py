@@ -8,8 +8,8 @@ from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensorMode
 
 from paritylab._core.determinism import deterministic_kernels
+from paritylab._core.global_state import RandomStream, Switches, paired
 from paritylab._core.precision import set_tf32
-from paritylab._sides.ambient import RandomStream, Switches, paired
 
 backends, matmul = torch.backends, torch.backends.cuda.matmul
 

@@ -5,14 +5,19 @@ import pytest
 
 from paritylab import Tolerance
 from paritylab._core.keys import Key, Kind
-from paritylab._diagnose.finding import Finding
+from paritylab._judge.reasons import Doubt
 from paritylab._result import About, Outcome
-from paritylab._result.log import EXCESS, Log, Remarks, Sheet
+from paritylab._result.finding import Finding
+from paritylab._result.log import EXCESS, Log, Remarks, StepRows
 from paritylab._result.tolerance import stored_rtols
 
 GRADIENT, WEIGHT = Key(Kind.GRADIENT, "w"), Key(Kind.PARAMETER, "w")
 VALUES = np.array([0.0, 1.0, 10.0])
 ROUNDING = {"error": 1e-7, "floor": 1e-7, "limit": 8e-7}
+
+
+def doubting(scope, text="why"):
+    return Remarks(doubts=[Doubt("made_up", scope, text)])
 
 
 def finding(step, phase="gradient"):
@@ -25,13 +30,13 @@ def outcome(
     """At each step, both tensors are off from VALUES by that step's offsets."""
     log = Log(stored_rtols("auto"))
     for step, offset in enumerate(offsets):
-        sheet, apart, norm = Sheet(), np.broadcast_to(offset, 3), np.linalg.norm(VALUES)
+        rows, apart, norm = StepRows(), np.broadcast_to(offset, 3), np.linalg.norm(VALUES)
         excess = {column: (apart - rtol * VALUES).max() for column, rtol in zip(EXCESS, log.rtols)}
         drift = {"drift": np.linalg.norm(apart) / norm, "norm": norm, "elements": 3, "max_abs": apart.max()}
-        sheet.put([WEIGHT, key], **drift, **excess, **judged)
-        sheet.remarks = remarks or Remarks()
+        rows.put([WEIGHT, key], **drift, **excess, **judged)
+        rows.remarks = remarks or Remarks()
         own = [found for found in findings if found.step == step]
-        log.add(sheet.record(step, {"reference": 1.0, "candidate": 1.0}, not apart.any(), own))
+        log.add(rows.record(step, {"reference": 1.0, "candidate": 1.0}, not apart.any(), own))
     nothing = {"reference": {}, "candidate": {}, "differing": [], "environment": {}, "anchored": True}
     return Outcome(log, About(steps=len(offsets), **nothing | about), tolerance, unfinished)
 
@@ -73,7 +78,7 @@ def test_a_level_says_where_and_the_floors_say_why():
     assert "It follows from step 1" in followed.cause
     healthy = outcome(1.0, tolerance="fp32").first
     assert healthy.signature == "beyond tolerance" and "the difference is rounding" in healthy.advice
-    assert "rounding" not in outcome(1.0, tolerance="fp32", remarks=Remarks(blind=["it is blind"])).first.advice
+    assert "rounding" not in outcome(1.0, tolerance="fp32", remarks=doubting("auto")).first.advice
 
 
 def test_a_level_that_hides_a_fault_says_so():
@@ -84,10 +89,10 @@ def test_a_level_that_hides_a_fault_says_so():
 @pytest.mark.parametrize(
     ("circumstances", "auto", "level"),
     [
-        ({"remarks": Remarks(doubts=["why"])}, "inconclusive", "inconclusive"),
+        ({"remarks": doubting("any")}, "inconclusive", "inconclusive"),
         ({"unfinished": "why"}, "inconclusive", "inconclusive"),
-        ({"remarks": Remarks(blind=["why"])}, "inconclusive", "within_tolerance"),
-        ({"remarks": Remarks(undrifted=["why"])}, "rounding", "inconclusive"),
+        ({"remarks": doubting("auto")}, "inconclusive", "within_tolerance"),
+        ({"remarks": doubting("fixed")}, "rounding", "inconclusive"),
         ({"drift": False}, "rounding", "inconclusive"),
         ({"sketched": True}, "rounding", "inconclusive"),
         ({"remarks": Remarks(unchecked=["why"], notes=["why"])}, "rounding", "within_tolerance"),
@@ -99,8 +104,8 @@ def test_what_leaves_which_verdict_open_and_that_a_finding_outranks_it(circumsta
 
 
 def test_equal_bits_do_not_outrank_a_doubt():
-    result = outcome(0.0, remarks=Remarks(doubts=["half was not compared"]))
-    assert (result.ok, result.reason) == (False, "half was not compared")
+    result = outcome(0.0, remarks=doubting("any", "half was not compared"))
+    assert (result.ok, result.reason, result.reason_codes) == (False, "half was not compared", ("made_up",))
 
 
 @pytest.mark.parametrize(

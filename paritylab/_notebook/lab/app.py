@@ -13,6 +13,7 @@ from paritylab._api.run import Run
 from paritylab._api.settings import Settings
 from paritylab._core.errors import ParityError
 from paritylab._core.words import listed
+from paritylab._launch.client import server
 from paritylab._notebook.lab.board import Board
 from paritylab._notebook.lab.clickable import Html
 from paritylab._notebook.lab.controls import button, dropdown, group, on_change, reveal, row
@@ -25,7 +26,6 @@ from paritylab._notebook.lab.shelf import Shelf
 from paritylab._notebook.lab.standby import Standby
 from paritylab._notebook.lab.tools import problem
 from paritylab._result.tolerance import Tolerance
-from paritylab._run.client import server
 from paritylab._views.report import render
 from paritylab.examples.investigations import INVESTIGATIONS
 

@@ -9,16 +9,16 @@ from typing import Any
 import ipywidgets as widgets
 
 from paritylab._api.comparison import check_recipes
-from paritylab._api.differences import like_for_like
 from paritylab._api.settings import Settings
 from paritylab._core.errors import ParityError, RecipeError
 from paritylab._core.options import options_of
 from paritylab._core.words import counted, listed
+from paritylab._diagnose.differences import like_for_like
+from paritylab._launch.placement import gpu_count, place
 from paritylab._notebook.lab.controls import Folded, checkbox, dropdown, entry, group, on_change, reveal, row
 from paritylab._notebook.lab.fields import Fields
 from paritylab._notebook.lab.plan import Plan, starter
 from paritylab._notebook.lab.shelf import Shelf, built_in, investigated, outdated_parts
-from paritylab._run.placement import gpu_count, place
 from paritylab.engines import Plain
 from paritylab.engines.catalog import engine_classes
 from paritylab.examples import plant

@@ -10,7 +10,7 @@ from paritylab._core.errors import RecipeError
 from paritylab._core.formats import EPSILON
 from paritylab._notebook.lab.controls import dropdown, entry, on_change, row
 from paritylab._notebook.lab.plan import Plan
-from paritylab._recording.recording import Folders
+from paritylab._store.recording import Folders
 
 _AS_SEEN = "as recorded"
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+from paritylab._api.code_generation import user_names
 from paritylab._api.flags import Names
-from paritylab._api.spelling import user_names
 from paritylab._core.errors import RecipeError
 from paritylab.examples.investigations import investigation
 from paritylab.examples.recipes import RECIPES

@@ -1,0 +1,1 @@
+"""The two ways to run the reference from the candidate's state."""

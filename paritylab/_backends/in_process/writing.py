@@ -1,0 +1,138 @@
+"""Writing state into a copy of a run. The candidate itself is never written to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paritylab._core.keys import Key, Kind
+from paritylab._core.torch_private import own_buffers
+from paritylab._measure.assembly import joined
+from paritylab._state import Shard, StateReader
+from paritylab._state.shards import shard_of
+
+Sources = Mapping[Key, Sequence[Shard]]
+"""For each tensor, pieces that cover what this rank holds of it."""
+
+
+def single(shards: Mapping[Key, Shard]) -> Sources:
+    return {key: [shard] for key, shard in shards.items()}
+
+
+@torch.no_grad()
+def fill(target: Shard, sources: Sequence[Shard]) -> None:
+    values, region = target
+    towards_device = not values.is_cpu  # such a copy needs no wait
+    if same := [source for source in sources if source.region == region and region.summand_of is None]:
+        values.copy_(same[0].values, non_blocking=towards_device)
+    elif region.whole and values.is_contiguous() and all(at.start and at.summand_of is None for _, at in sources):
+        for part, at in sources:
+            if part.numel():
+                at.of(values).copy_(part, non_blocking=towards_device)
+    else:
+        whole = joined(sources)
+        values.copy_(region.of(whole) if region.start else whole)
+
+
+def _fill_tensor(target: Tensor, sources: Sequence[Shard]) -> None:
+    if target.is_sparse:
+        target.detach().copy_(joined(sources).to(target.dtype).to_sparse(target.sparse_dim()))
+    else:
+        fill(shard_of(target), sources)
+
+
+def write_parameters(reader: StateReader, sources: Sources) -> None:
+    for slot in reader.slots():
+        if shards := sources.get(Key(Kind.PARAMETER, slot.name)):
+            fill(slot.value, shards)
+
+
+def write_buffers(reader: StateReader, sources: Sources) -> None:
+    for prefix, module in reader.model.named_modules() if any(key.kind is Kind.BUFFER for key in sources) else ():
+        for name, buffer in own_buffers(module).items():
+            shards = sources.get(Key(Kind.BUFFER, reader.name(prefix, name)))
+            if shards and buffer is not None and tuple(buffer.shape) == shards[0].region.shape:
+                _fill_tensor(buffer, shards)
+            elif shards:  # a cache that grows
+                own_buffers(module)[name] = joined(shards).clone()
+
+
+def clear_gradients(reader: StateReader) -> None:
+    for slot in reader.slots():
+        slot.holder.grad = None
+
+
+def write_gradients(reader: StateReader, sources: Sources, sparse: Mapping[str, Tensor]) -> None:
+    """`sparse` holds, for the parameters whose gradients are sparse, one with the right entries."""
+    by_name = {key.name: shards for key, shards in sources.items()}
+    for slot in reader.slots():
+        holder = slot.holder
+        if slot.name not in by_name or not holder.requires_grad:
+            continue
+        if slot.name in sparse:
+            holder.grad = joined(by_name[slot.name]).to(holder).sparse_mask(sparse[slot.name].to(holder.dtype))
+        else:
+            covered = len(by_name[slot.name]) == 1 and by_name[slot.name][0].region.whole
+            holder.grad = torch.empty_like(holder) if covered else torch.zeros_like(holder)
+            _fill_tensor(holder.grad, by_name[slot.name])
+
+
+def write_settings(reader: StateReader, settings: dict[str, dict[str, Any]]) -> None:
+    names = {id(slot.holder): slot.name for slot in reader.slots()}
+    for group in reader.optimizer.param_groups:
+        name = next((names[id(p)] for p in group["params"] if id(p) in names), "")
+        for key, value in settings.get(name, {}).items():
+            if isinstance(group.get(key), Tensor) and isinstance(value, int | float):
+                group[key].fill_(value)
+            elif isinstance(value, int | float | tuple) and isinstance(group.get(key), int | float | tuple):
+                group[key] = value
+
+
+class OptimizerWriter:
+    """For the parameters that this rank updates."""
+
+    def __init__(self, reader: StateReader, number_entries: frozenset[str], sparse: Mapping[str, Tensor]) -> None:
+        self._state, self._numbers, self._sparse = reader.local_optimizer.state, number_entries, sparse
+        groups = {id(p): group for group in reader.local_optimizer.param_groups for p in group["params"]}
+        self._held = {s.name: (s.holder, groups[id(s.holder)]) for s in reader.slots() if id(s.holder) in groups}
+
+    def entries(self) -> dict[Key, Any]:
+        return {
+            Key(Kind.OPTIMIZER, name, entry): value
+            for name, (holder, _) in self._held.items()
+            for entry, value in self._state.get(holder, {}).items()
+        }
+
+    def put(self, key: Key, value: Any) -> None:
+        if key.name in self._held:
+            self._state[self._held[key.name][0]][key.entry] = value
+
+    def remove(self, key: Key) -> None:
+        del self._state[self._held[key.name][0]][key.entry]
+
+    def write(self, sources: Sources, may_add: bool) -> None:
+        for key, shards in sources.items():
+            if key.kind is not Kind.OPTIMIZER or key.name not in self._held:
+                continue
+            state = self._state[self._held[key.name][0]]
+            if key.entry not in state and not may_add:
+                continue
+            # Another optimizer in a list may keep a tensor under the same word.
+            if key.entry in self._numbers and shards[0].values.dtype in (torch.int64, torch.float64):
+                state[key.entry] = shards[0].values.item()
+                continue
+            if not isinstance(state.get(key.entry), Tensor):
+                state[key.entry] = self._new_entry(key, shards)
+            if tuple(state[key.entry].shape) == shards[0].region.shape:
+                _fill_tensor(state[key.entry], shards)
+
+    def _new_entry(self, key: Key, shards: Sequence[Shard]) -> Tensor:
+        (holder, group), (values, region) = self._held[key.name], shards[0]
+        if key.is_counter or (not region.shape and holder.dim()):
+            return values.to(holder.device if group.get("fused") or group.get("capturable") else "cpu", copy=True)
+        if key.name in self._sparse and key.entry == "momentum_buffer":
+            return self._sparse[key.name].clone()
+        if region.shape == tuple(holder.shape):
+            return torch.zeros_like(holder)
+        return joined(shards).to(holder.device, copy=True)

@@ -1,0 +1,208 @@
+"""The backend for scripts. One job has written a tape, and the other has followed it, so this only reads the two tapes.
+
+Either side may be the follower: the reference usually is, and the candidate is when the reference is a saved tape.
+A twin is one more run of the follower, which starts only when a suspect needs it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
+from paritylab._backends.jobs.twins import TwinJobs
+from paritylab._compare.backend import Attributes
+from paritylab._compare.side import Start
+from paritylab._compare.state import StepContext
+from paritylab._core.gaps import Gaps
+from paritylab._core.keys import GRADIENTS, STATE, Key, Kind
+from paritylab._instrument.taping.plan import Rounding
+from paritylab._judge.rules.backward import overflowed
+from paritylab._judge.rules.inputs import same_split
+from paritylab._judge.state_floors import unanchored_changes
+from paritylab._judge.terms import Terms
+from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping, JobNotes
+from paritylab._measure.experiments import Variation
+from paritylab._measure.snapshot import Snapshot
+from paritylab._store.entries import SAME, WHOLE
+from paritylab._store.headers import remember_rows
+from paritylab._store.tape import Entries
+
+_UPDATED = Kind.OPTIMIZER, Kind.PARAMETER
+
+
+def could_draw_alike(candidate: TapedSide, reference: TapedSide) -> bool:
+    return Terms(reference.declared, candidate.declared).same_masks and same_split(candidate.headers, reference.headers)
+
+
+def draws_other_numbers(candidate: TapedSide, reference: TapedSide) -> bool:
+    """Whether the models draw random numbers, and cannot have drawn the same at the step that they stand at."""
+    drew = any(header["random"] or header["dropout"] for header in candidate.headers + reference.headers)
+    streams = [[header.get("streams") for header in side.headers] for side in (candidate, reference)]
+    return drew and not (could_draw_alike(candidate, reference) and streams[0] == streams[1])
+
+
+class JobBackend:
+    cheap_reruns = False
+
+    def __init__(
+        self, candidate: TapedSide, reference: TapedSide, twins: TwinJobs | None, random_advice: str = ""
+    ) -> None:
+        """`random_advice` is empty unless the two sides cannot draw the same random numbers."""
+        self._sides, self._twins, self._random_advice = (candidate, reference), twins, random_advice
+        self._follower, self._leader = self._sides if candidate.leader else self._sides[::-1]
+        self.follower, self._meter = self._follower.label, TapeMeter()
+        self._previous: TapedSnapshot | None = None
+        self._optimizer_before: Snapshot | None = None
+        self._earlier_rows: set[int] = set()
+        self._gradient_errors: dict[str, float] = {}
+        self._was_equal = False
+
+    @property
+    def twin_failure(self) -> str:
+        return self._twins.failure if self._twins else ""
+
+    def begin(self, candidate: Start, terms: Terms, attributes: Attributes) -> None:
+        self._batch_norms = frozenset(
+            name for name, kind in candidate.module_kinds.items() if kind.startswith("BatchNorm")
+        )
+
+    def begin_step(self, step: int, terms: Terms) -> tuple[Start, Start] | None:
+        if step == self._follower.first_step or not (own := self._follower.starts(step)):
+            return None
+        taped: Entries = {}
+        for substep in reversed(self._leader.substeps(step)):
+            taped |= self._leader.state_before(substep)
+        starts, shared = {self._follower: own, self._leader: taped}, [key for key in own if key in taped]
+        candidate, reference = (side.start_of({key: starts[side][key] for key in shared}) for side in self._sides)
+        return (candidate, reference) if shared else None
+
+    def _widest_substeps(self, step: int) -> dict[Key, int]:
+        """In a step of several sub-steps, each parameter and buffer is judged in the one where it differs most."""
+        gaps: dict[Key, tuple[float, int]] = {}
+        for substep in substeps if len(substeps := self._follower.substeps(step)) > 1 else ():
+            for key, own in self._follower.tensors(substep).items():
+                if key.kind in (Kind.PARAMETER, Kind.BUFFER):
+                    gaps[key] = max(gaps.get(key, (0.0, 0)), (sum(entry.gap for entry in own), substep))
+        return {key: substep for key, (_, substep) in gaps.items()}
+
+    def snapshots(self, step: int, *kinds: Kind) -> list[TapedSnapshot]:
+        """The candidate's and the reference's tensors of these kinds, as they are compared."""
+        self._substep_of = self._widest_substeps(step)
+        found = [side.snapshot(step, kinds, self._substep_of) for side in self._sides]
+        if Kind.GRADIENT not in kinds:
+            return found
+        one_clips = Terms(*(side.declared for side in reversed(self._sides))).one_clips
+        found = [each.as_the_optimizer_sees() if one_clips else each for each in found]
+        # A gradient that no optimizer uses may be left over from another network's pass, on one side only.
+        trained = found[0].facts.settings.keys() | found[1].facts.settings.keys()
+        idle = {
+            key
+            for key in {*found[0].keys(*GRADIENTS)} ^ {*found[1].keys(*GRADIENTS)}
+            if trained and key.name not in trained
+        }
+        return [
+            (each.only(key for key in each.layout if key not in idle) if idle else each).with_loss() for each in found
+        ]
+
+    def _origin(self, step: int, like: TapedSnapshot) -> TapedSnapshot:
+        """The parameters and buffers with which the judged sub-steps began, sharded as they are in `like`."""
+        substeps = self._leader.substeps(step)
+        before, found = {substep: self._leader.state_before(substep) for substep in substeps}, {}
+        for key in like.keys(Kind.PARAMETER, Kind.BUFFER):
+            sources = before[self._substep_of.get(key, substeps[0])].get(key, [])
+            if sources and sources[0].form == WHOLE and sources[0].region.shape == like.shape(key):
+                found[key] = [entry._replace(form=SAME, sources=sources) for entry in like.entries[key]]
+        return TapedSnapshot(found)
+
+    def backward(self, context: StepContext) -> AnchoredPass:
+        step, follower, meter = context.step, self._follower, self._meter
+        candidate, reference = both = self.snapshots(step, *GRADIENTS, Kind.BUFFER)
+        gaps = meter(
+            candidate, reference, [k for k in reference.keys(Kind.LOSS, Kind.GRADIENT, Kind.BUFFER) if k in candidate]
+        )
+        if None in (candidate.facts.loss, reference.facts.loss):  # a script may call backward() on no single number
+            gaps = dataclasses.replace(gaps, distance=np.where(gaps.are(Kind.LOSS), 0, gaps.distance))
+        for snapshot, side in zip(both, self._sides):
+            snapshot.traces = side.traces(step) if gaps.distance.any() else []
+        followed = both[self._sides.index(follower)]
+        self._followed: Callable[[], Snapshot] = functools.cache(lambda: followed.sketched(gaps.keys))
+        compared, is_gradient, clipping = candidate.keys(*GRADIENTS, *STATE), gaps.are(Kind.GRADIENT), None
+        same = len(TapeMeter.equal_keys(candidate, reference, compared)) == len(compared) == len(reference.layout) - 1
+        if context.terms.both_clip:
+            own_norm = any(header["norm_taken"] for header in follower.headers)
+            clipped = meter(candidate, reference, [key for key in reference.keys(Kind.CLIPPED) if key in candidate])
+            clipping = Clipping(clipped, reference, 2 * gaps.overall(is_gradient) if own_norm else 0.0)
+        if any(header["by_hand"] for header in follower.headers):
+            for key, error in zip(gaps.keys_where(is_gradient), np.nan_to_num(gaps.error[is_gradient], posinf=1)):
+                self._gradient_errors[key.name] = max(self._gradient_errors.get(key.name, 0.0), error)
+        anchored = AnchoredPass(
+            step=step,
+            terms=context.terms,
+            candidate=candidate,
+            reference=reference,
+            gaps=gaps,
+            origin=self._origin(step, reference),
+            same_bits=same and not follower.as_written and candidate.facts.loss == reference.facts.loss,
+            previous=self._previous and self._previous.sketched_on_demand(),
+            clipping=clipping,
+            reference_overflowed=overflowed(reference.facts.may_overflow, gaps.reference_finite, gaps),
+            job=JobNotes(
+                headers=(self._sides[0].headers, self._sides[1].headers),
+                earlier_rows=self._earlier_rows,
+                batch_norms=self._batch_norms,
+                was_equal=self._was_equal,
+                other_streams=draws_other_numbers(*self._sides),
+                random_advice=self._random_advice,
+                one_substep=len(follower.substeps(step)) == 1,
+            ),
+        )
+        self._previous, self._was_equal = candidate, not gaps.distance.any()
+        return anchored
+
+    def twin(self, anchored: AnchoredPass, variation: Variation) -> tuple[Snapshot, Snapshot] | None:
+        half = variation.precision if variation.precision in ("bf16", "fp16") else None
+        autocast = None if half == self._follower.declared.compute else half
+        rounding = Rounding(
+            seed=variation.seed, perturbation=variation.perturbation, jitter=variation.jitter, autocast=autocast
+        )
+        if not self._twins or not (twin := self._twins.at(anchored.step, rounding)):
+            return None
+        snapshot = twin.backward(anchored.step)
+        snapshot = snapshot.as_the_optimizer_sees().with_loss() if anchored.terms.one_clips else snapshot
+        snapshot.traces = twin.traces(anchored.step) if variation.trace else []
+        return snapshot, self._followed()
+
+    def end_backward(self, context: StepContext, zeros: frozenset[str], attributes: Attributes) -> None:
+        remember_rows(self._earlier_rows, self._sides[0].headers)
+
+    def update(self, context: StepContext) -> AnchoredUpdate:
+        candidate, reference = self._updated = self.snapshots(context.step, *_UPDATED)
+        keys = [key for key in reference.keys(*_UPDATED) if key in candidate]
+        self._before = self._origin(context.step, reference)
+        return AnchoredUpdate(
+            candidate=candidate,
+            reference=reference,
+            gaps=self._meter(candidate, reference, keys, origin=self._before, first_rank_suffices=False),
+            origin=self._before,
+            same_bits=len(TapeMeter.equal_keys(candidate, reference, keys)) == len(candidate.layout) == len(keys),
+            optimizer_before=self._optimizer_before,
+            optimizer_anchored=False,
+            passes_in_update=bool(self._follower.headers[0].get("passes_in_update")),
+            own_gradient_errors=self._gradient_errors,
+        )
+
+    def end_update(self, context: StepContext, attributes: Attributes) -> None:
+        self._optimizer_before = self._updated[0].part(Kind.OPTIMIZER)
+
+    def update_twins(
+        self, context: StepContext, keys: list[Key], perturbation: float
+    ) -> Iterator[tuple[Gaps, np.ndarray]]:
+        rounding = Rounding(seed=0, perturbation=perturbation, of_updates=True)
+        if self._twins and (twin := self._twins.at(context.step, rounding)):
+            snapshot = twin.snapshot(context.step, _UPDATED, self._substep_of)
+            keys = [key for key in keys if key in snapshot]
+            own = self._updated[self._sides.index(self._follower)].sketched(keys)
+            gaps = self._meter(snapshot, own, keys, origin=self._before.sketched(keys))
+            yield gaps, unanchored_changes(gaps)

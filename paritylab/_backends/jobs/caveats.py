@@ -1,0 +1,140 @@
+"""What paritylab's own measures do to a comparison of jobs: turning dropout off, seeding, and stopping them early.
+
+None of these may hide a fault or cause an alarm. So each is either judged from other evidence, or leaves a doubt.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from paritylab._backends.jobs.taped import TapedSide
+from paritylab._core.formats import coarsest
+from paritylab._core.keys import Kind
+from paritylab._core.words import counted
+from paritylab._diagnose.dropout import dropout_findings
+from paritylab._diagnose.jobs import for_scripts
+from paritylab._judge.reasons import Reason
+from paritylab._judge.rules import runs
+from paritylab._judge.rules.dropout import shares_masks, wired_differently
+from paritylab._launch.processes import RunRecord
+from paritylab._result.finding import Finding
+from paritylab._result.log import Remarks, StepRecord
+from paritylab._sandbox.ranks import CONNECT, RUN
+from paritylab._store.tape import FINISHED
+
+_WEIGHTS = (Kind.PARAMETER.phase, Kind.BUFFER.phase)
+_SAME_MASKS = (
+    "All of the candidate's ranks would draw the same dropout masks, since they have one seed. That is common, but "
+    "the masks then repeat within a batch."
+)
+
+
+def _replicas_differ(side: TapedSide, step: int, name: str) -> bool:
+    tensors = side.tape.substep(side.substeps(step)[-1]).tensors
+    held = [entry for key in tensors if key.name == name and key.kind.phase in _WEIGHTS for entry in tensors[key]]
+    return len({(each.key, each.region, each.digest) for each in held}) > len(
+        {(each.key, each.region) for each in held}
+    )
+
+
+class Caveats:
+    """Call `add_to` with each step's record, while both sides stand at that step; and then `closing`."""
+
+    def __init__(self, candidate: TapedSide, reference: TapedSide, runs: Sequence[RunRecord], first: Finding | None):
+        """`runs` may grow. `first` was found while dropout was still on."""
+        self._sides, self._runs, self._pending = (candidate, reference), runs, [first] if first else []
+        self._leader = reference if candidate.leader else candidate
+        self._told: set[str] = set()
+        self._steps = 0
+        self._dropped = self._trained = self._compiled = False
+
+    def add_to(self, record: StepRecord) -> None:
+        self._steps += 1
+        self._trained = self._trained or self._changes_weights(record.step)
+        self._judge_dropout(record)
+        for side in self._sides:
+            cuts = [rank.get("cut") for rank in side.headers if not rank.get("left_loop")]
+            if action := next((cut for cut in cuts if cut in (CONNECT, RUN)), None):
+                record.remarks.unchecked.append(
+                    f"What the {side.label} does in step {record.step} after it was about to {action}, where it was "
+                    "stopped. Ask for one step more to see it."
+                )
+        record.findings, ranks = (
+            list(map(for_scripts, record.findings)),
+            [h for side in self._sides for h in side.headers],
+        )
+        read = [{tuple(message["changed"]) for message in run.said("changed")} for run in self._runs]
+        for found in list(record.findings):
+            doubt = runs.files_changed(read)
+            for side in self._sides if found.phase in _WEIGHTS else ():
+                replicas_differ = _replicas_differ(side, record.step, found.tensor)
+                doubt = doubt or runs.changed_after_loop(record.step, found.tensor, side.headers, replicas_differ)
+            doubt = doubt or (
+                runs.stopped_mid_step(record.step, found.tensor, ranks) if found.phase in _WEIGHTS else None
+            )
+            if doubt:  # the finding may be paritylab's own doing, and then the drift is no better evidence
+                record.findings.remove(found)
+                record.remarks.doubts += [doubt, doubt._replace(scope="fixed")]
+
+    def _changes_weights(self, step: int) -> bool:
+        tape = self._leader.tape
+        for substep in self._leader.substeps(step):
+            before, after = tape.before(substep), tape.substep(substep).tensors
+            for key in (key for key in after if key.kind is Kind.PARAMETER and key in before):
+                if [entry.digest for entry in before[key]] != [entry.digest for entry in after[key]]:
+                    return True
+        return False
+
+    def _judge_dropout(self, record: StepRecord) -> None:
+        headers = [side.headers for side in self._sides]
+        self._dropped |= any(rank["dropped"] for side in headers for rank in side)
+        self._compiled |= any(rank.get("compiled_rates") for side in headers for rank in side)
+        for found in [*dropout_findings(record.step, *headers), *self._pending]:
+            if found.signature not in self._told:
+                self._told.add(found.signature)
+                record.findings.insert(0, found)
+        self._pending = []
+        compute = coarsest(*(side.declared.compute for side in self._sides))
+        record.remarks.doubts += filter(None, [wired_differently(headers[0], headers[1], compute)])
+        record.remarks.notes += [_SAME_MASKS] * (shares_masks(headers[0]) and len(headers[1]) == 1)
+
+    def _is_warming_up(self) -> bool:
+        """A schedule may begin at a learning rate of 0, so one step need not change anything."""
+        first = self._leader.tape.substep(0)
+        held = {name for rank in first.headers for group in rank["groups"] for name in group["names"]}
+        is_first = self._steps == 1 and not self._leader.first_step
+        return is_first and any(key.kind is Kind.GRADIENT and key.name in held for key in first.tensors)
+
+    def _seeding(self) -> Iterator[Remarks]:
+        unseeded = [side for side in self._sides if not side.opening[0]["seeds_itself"]]
+        if unseeded:
+            own = any(side.tape.ranks > 1 and not side.has_one_seed for side in unseeded)
+            names = " and the ".join(side.label for side in unseeded)
+            yield Remarks(notes=[f"The {names} set no seed, and got a fixed one{', another on each rank' * own}."])
+        for side in unseeded:
+            if side.tape.ranks > 1 and side.tape.header["version"] == 1:
+                yield Remarks(unchecked=["Whether unseeded ranks would start alike: they all got the same seed."])
+            elif any(rank.get("seeded_late") for rank in side.opening):
+                yield Remarks(doubts=[Reason.SEEDED_LATE(side=side.label)])
+
+    def closing(self, dropout: str, is_short: bool) -> Remarks:
+        remarks = sum(self._seeding(), Remarks())
+        if self._dropped:
+            why = "as asked" if dropout == "off" else "since the sides may not draw the same masks"
+            remarks.notes.append(f"Dropout was turned off on both sides, {why}.")
+            remarks.unchecked.append("Dropout, which was turned off.")
+            if self._compiled:
+                remarks.unchecked.append("Where a compiled model applies dropout. Check it once without torch.compile.")
+        if self._steps and not self._trained and self._is_warming_up():
+            remarks.unchecked.append("Any update, since no parameter changed in the first step. Ask for more steps.")
+        elif self._steps and not self._trained:
+            remarks.doubts.append(Reason.TRAINS_NOTHING(side=self._leader.label, steps=counted(self._steps, "step")))
+        if is_short and (action := self.cut_short_before()):
+            steps = self._leader.first_step + self._steps
+            remarks.doubts.append(Reason.CUT_SHORT(done=counted(self._steps, "step"), action=action, steps=steps))
+        return remarks
+
+    def cut_short_before(self) -> str | None:
+        """What a job that had no more steps was about to do when it was stopped. It might have trained again."""
+        ended = [side.tape for side in self._sides if side.tape.end == FINISHED and side.tape.steps <= self._steps]
+        actions = [action for tape in ended for action in tape.stopped_before if action in (CONNECT, RUN)]
+        actions += [said["ended_before"] for run in self._runs for said in run.said("ended_before") if ended]
+        return next(iter(actions), None)

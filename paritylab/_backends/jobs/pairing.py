@@ -1,0 +1,286 @@
+"""Deciding which side leads and which follows, and running the jobs that this takes."""
+
+import dataclasses
+import logging
+import os
+from typing import Any, NamedTuple
+
+from paritylab._backends.jobs.backend import could_draw_alike, draws_other_numbers
+from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
+from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
+from paritylab._core.errors import ParityError
+from paritylab._core.formats import EPSILON, coarsest
+from paritylab._core.keys import Kind
+from paritylab._core.words import counted
+from paritylab._diagnose.dropout import dropout_finding
+from paritylab._instrument.taping.plan import Plan, Probe
+from paritylab._judge.rules.dropout import masks_used_differently
+from paritylab._judge.rules.inputs import other_model_input
+from paritylab._judge.rules.state import same_state
+from paritylab._judge.terms import Terms
+from paritylab._launch.job_runner import JobRunner, Runnable
+from paritylab._launch.processes import RunRecord
+from paritylab._measure.modules import Call, ModuleComparison
+from paritylab._result.finding import Finding
+from paritylab._store.tape import FINISHED, Tape
+
+logger = logging.getLogger("paritylab")
+
+Given = Runnable | Tape
+_COPIES = 3.0
+"""The leader's gradients and parameters, and the follower's gradients."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Asked:
+    steps: int
+    from_step: int = 0
+    dropout: str = "auto"
+    batches: str = "own"
+    precision: str | None = None
+    probe: Probe | None = None
+    same_start: bool = False
+
+
+class Pair(NamedTuple):
+    leader: TapedSide
+    other: TapedSide
+    """The follower; or, if neither side can be written, a second tape."""
+    leading: RunRecord | None
+    following: RunRecord | None
+    resumed: str = ""
+    """The side that began from a checkpoint of a later step, if any."""
+    steps: int = 0
+    """How many steps are to be judged."""
+
+    def aligned(self, *more: TapedSide) -> tuple[TapedSide, TapedSide]:
+        """Returns the candidate and the reference, once both number their steps and name their tensors alike."""
+        candidate, reference = sorted(self[:2], key=lambda side: side.label)
+        by_rank = reference.differing_by_rank() if reference.tape.ranks == candidate.tape.ranks > 1 else frozenset()
+        for side in (candidate, reference, *more):
+            side.first_step, side.by_rank = max(each.tape.header["skip"] for each in self[:2]), by_rank
+        return candidate, reference
+
+
+def parameter_gap(first: TapedSide, second: TapedSide) -> float:
+    return overall(parameter_gaps(TapeMeter(), first.start().state, second.start().state))
+
+
+def _start_apart(pair: Pair) -> bool:
+    unit = EPSILON[coarsest(pair.leader.declared.weights, pair.other.declared.weights)]
+    return (gap := parameter_gap(pair.leader, pair.other)) > unit and not same_state(gap)
+
+
+def _shards_from_several_seeds(pair: Pair) -> list[str]:
+    """Unseeded sides whose start is sound, although it differs: each rank has initialised its own shard or stage."""
+    sides = pair[:2]
+    unseeded = [side for side in sides if side.tape.ranks > 1 and not side.opening[0]["seeds_itself"]]
+    sound = [side.label for side in unseeded if not (side.has_one_seed or side.differing_by_rank())]
+    if not sound or not _start_apart(pair) or len({steps_taken(side.start().state) for side in sides}) > 1:
+        return []
+    return sound
+
+
+def _reads_other_rows(pair: Pair) -> bool:
+    return bool(other_model_input(pair.leader.headers, pair.other.headers, set()))
+
+
+def _first_masks_agree(pair: Pair) -> bool:
+    streams = [side.headers[0]["streams"][:1] for side in pair[:2]]
+    return bool(pair.other.leader) and could_draw_alike(*pair[:2]) and streams[0] == streams[1]
+
+
+def _first_microbatch_errors(pair: Pair) -> dict[Call, float]:
+    """Of each module's output, on rank 0."""
+    leader, other = pair[:2]
+    terms = Terms(other.declared, leader.declared)
+    return ModuleComparison(leader.traces(0)[:1], other.traces(0)[:1], terms).output_errors()
+
+
+def _steps_before(straight: TapedSide, resumed: TapedSide) -> int:
+    def before(step: int) -> TapedSnapshot:
+        tape = straight.tape
+        return TapedSnapshot(
+            tape.before(tape.substeps_of(step)[0]) if step < tape.steps else tape.substep(tape.substeps - 1).tensors
+        )
+
+    return resumed_after(TapeMeter(), before, straight.tape.steps, resumed.start().state)[0]
+
+
+def _take_other_substeps(leader: Tape, follower: Tape) -> bool:
+    """Whether the jobs cut their first step into different sub-steps, so that neither can follow the other."""
+    for substeps in zip(
+        *(map(tape.substep, range(min(len(leader.substeps_of(0)) + 1, tape.substeps))) for tape in (leader, follower))
+    ):
+        first, second = ({key.name for key in substep.tensors if key.kind is Kind.GRADIENT} for substep in substeps)
+        several = len(leader.substeps_of(0)) > 1 and first and second and first.isdisjoint(second)
+        if several or substeps[0].headers[0]["step"] != substeps[1].headers[0]["step"]:
+            return True
+    return False
+
+
+def _half_formats(leader: TapedSide, follower: TapedSide) -> list[dict[str, str | None]]:
+    """The ways in which the follower could round as the leader does, the closest first."""
+    of_follower, of_leader = follower.opening[0], leader.opening[0]
+    seen, own = leader.about["precision"], follower.about["precision"]
+    choices: list[dict[str, str | None]] = []
+    # A sharding wrapper puts weights of its own in place.
+    is_whole = follower.about["wrappers"].split(", ")[0] in ("none", "DistributedDataParallel")
+    if of_leader.get("half_weights") and not of_follower["half_weights"] and is_whole and own != "fp64":
+        choices.append({"half_weights": of_leader["half_weights"], "autocast": of_leader["autocast"]})
+    return choices + [{"autocast": seen}] * (seen in ("bf16", "fp16") and own in ("fp32", "tf32"))
+
+
+class Pairing:
+    """The candidate leads where it can, so that it is only read."""
+
+    def __init__(self, jobs: JobRunner, given: dict[str, Given], asked: Asked) -> None:
+        self._jobs, self._given, self._asked = jobs, given, asked
+        tapes = [side for side in given.values() if isinstance(side, Tape)]
+        self.without_dropout = tapes[0].header["without_dropout"] if tapes else asked.dropout == "off"
+        self._skips = dict.fromkeys(given, tapes[0].header["skip"] if tapes else asked.from_step)
+        self._may_substep_off = asked.dropout == "auto" and not tapes
+        self._aligned = self.other_substeps = False
+        self._one_seed = any(tape.header["version"] == 1 for tape in tapes)
+        self.same_start = asked.same_start
+        self._with_dropout: dict[Call, float] = {}
+        """The errors of the first microbatch while dropout was still on, if its masks should have agreed."""
+        self.dropout_finding: Finding | None = None
+
+    def _plan(self, side: str, steps: int) -> Plan:
+        taken = self._asked.batches == "taped"
+        skip = self._skips[side]
+        return Plan(
+            folder="",
+            steps=skip + steps,
+            skip=skip,
+            without_dropout=self.without_dropout,
+            batches=taken,
+            one_seed=self._one_seed,
+            probe=self._asked.probe,
+        )
+
+    def free_run(self, side: str, steps: int) -> tuple[TapedSide, RunRecord | None]:
+        if isinstance(given := self._given[side], Tape):
+            return TapedSide(side, given, self._asked.precision), None
+        plan = dataclasses.replace(self._plan(side, steps), copies=_COPIES)
+        run = self._jobs.start(side, given, plan, "it runs on its own, and writes a tape")
+        if (tape := self._jobs.wait(run)) is None or not tape.steps:
+            raise ParityError(run.failure or f"The {side} ended before step {run.plan.skip}. Ask for an earlier one.")
+        return TapedSide(side, tape, self._asked.precision), run
+
+    def _follow(self, side: str, leader: TapedSide, steps: int, **formats: Any) -> tuple[TapedSide, RunRecord] | None:
+        """None if that side cannot be written."""
+        if isinstance(given := self._given[side], Tape) or self.other_substeps:
+            return None
+        tape = leader.tape
+        plan = self._plan(side, min(steps, tape.steps))
+        peeks = tape.end == FINISHED and tape.steps < steps
+        plan = dataclasses.replace(plan, leader=tuple(map(os.fspath, tape.folders)), peeks=peeks, **formats)
+        in_format = "".join(f", in {name}" for name in {*formats.values()} if name)
+        run = self._jobs.start(side, given, plan, f"it follows the {leader.label}'s tape{in_format}")
+        own = self._jobs.wait(run, lambda own: own.substeps >= len(tape.substeps_of(0)))
+        if run.said("cannot_follow"):
+            return None
+        if own is None or own.substeps < len(tape.substeps_of(0)):
+            raise ParityError(run.failure or f"The {side} ended before it had finished step {plan.skip}.")
+        if _take_other_substeps(tape, self._jobs.wait(run, lambda own: own.substeps > len(tape.substeps_of(0))) or own):
+            self.other_substeps = True
+            self._jobs.end_job()
+            return None
+        return TapedSide(side, own, self._asked.precision, tape), run
+
+    def _attempt(self, steps: int, anchored: bool) -> Pair:
+        first, second = "candidate", "reference"
+        if isinstance(self._given[second], Tape):
+            first, second = second, first
+        leader, leading = self.free_run(first, steps)
+        if followed := anchored and self._follow(second, leader, steps):
+            return Pair(leader, followed[0], leading, followed[1])
+        other, free = self.free_run(second, min(steps, leader.tape.steps + (leader.tape.end == FINISHED)))
+        if followed := anchored and leader.opening[0]["can_follow"] and self._follow(first, other, steps):
+            return Pair(other, followed[0], free, followed[1])
+        return Pair(leader, other, leading, free)
+
+    def _ahead(self, pair: Pair, steps: int) -> int:
+        """How many steps further than the other side the leader began."""
+        leader, other = pair[:2]
+        if self._aligned or self.same_start or not _start_apart(pair):
+            return 0
+        counts = steps_taken(leader.start().state), steps_taken(other.start().state)
+        if counts[0] != counts[1]:
+            return counts[0] - counts[1]
+        if behind := _steps_before(leader, other):
+            return -behind
+        return _steps_before(self.free_run(other.label, steps)[0] if other.leader else other, leader)
+
+    def _align(self, ahead: str, behind: str, steps: int) -> None:
+        self._aligned = True
+        if not isinstance(self._given[behind], Tape):
+            self._skips[behind] += steps
+        elif not isinstance(self._given[ahead], Tape) and self._skips[ahead] >= steps:
+            self._skips[ahead] -= steps
+        else:
+            raise ParityError(
+                f"The {ahead} begins {counted(steps, 'step')} after the {behind}'s tape does, as after a resume. "
+                f"Make that tape again with from_step={self._skips[behind] + steps} (--from-step)."
+            )
+
+    def pair(self, anchored: bool) -> Pair:
+        """It may start over: with one seed, without dropout, or with one side run up to where the other has resumed."""
+        steps, resumed = self._asked.steps - min(self._skips.values()), ""
+        while True:
+            pair = self._attempt(steps, anchored)
+            shards = [] if self.same_start else _shards_from_several_seeds(pair)
+            # A tape cannot be run again, and one seed for all would hide ranks that each shuffle the data.
+            self.same_start |= any(isinstance(self._given[side], Tape) or _reads_other_rows(pair) for side in shards)
+            if shards and not (self.same_start or self._one_seed):
+                self._one_seed, why = True, "unseeded ranks began with other shards, so all get one seed"
+            elif ahead := self._ahead(pair, steps):
+                resumed, behind = (pair.leader.label, pair.other.label)[:: 1 if ahead > 0 else -1]
+                self._align(resumed, behind, abs(ahead))
+                why = f"the {resumed} has resumed {counted(abs(ahead), 'step')} ahead"
+            elif self._may_substep_off and draws_other_numbers(pair.leader, pair.other) and not self._lost_stream(pair):
+                self._may_substep_off, self.without_dropout = False, True
+                self._with_dropout = _first_microbatch_errors(pair) if _first_masks_agree(pair) else {}
+                why = "the sides cannot draw the same dropout masks, so dropout is turned off"
+            else:
+                self._judge_first_microbatch(pair)
+                return self._in_the_candidates_format(pair, steps)._replace(resumed=resumed, steps=steps)
+            logger.info("Starting over, because %s.", why)
+            self._jobs.remove_tapes()
+
+    def _judge_first_microbatch(self, pair: Pair) -> None:
+        """If the first microbatch's masks should have agreed, its errors with dropout on are judged too."""
+        if errors := self._with_dropout:
+            leader, other = pair[:2]
+            headers, compute = (
+                (leader.headers[0], other.headers[0]),
+                coarsest(leader.declared.compute, other.declared.compute),
+            )
+            if call := masks_used_differently(errors, _first_microbatch_errors(pair), headers, compute):
+                step = max(self._skips.values())
+                self.dropout_finding = dropout_finding(step, masks_used_differently, module=call[0], error=errors[call])
+
+    def _in_the_candidates_format(self, pair: Pair, steps: int) -> Pair:
+        """Rerun the reference in the half format too. Against fp32, all of that rounding would be noise."""
+        leader, follower = pair[:2]
+        if self._asked.probe or not follower.leader or follower.label != "reference":
+            return pair
+        if not (choices := _half_formats(leader, follower)):
+            return pair
+        for formats in [*choices, {}]:
+            self._jobs.end_job()
+            try:
+                followed = self._follow(follower.label, leader, steps, **formats)
+                break
+            except ParityError:  # some operators refuse a half format
+                if not formats:
+                    raise
+        assert followed is not None
+        followed[0].as_written = follower.about
+        return pair._replace(other=followed[0], following=followed[1])
+
+    def _lost_stream(self, pair: Pair) -> bool:
+        """A resume that splits the batch alike should draw the same masks, so other ones are a finding."""
+        return self._aligned and could_draw_alike(pair.leader, pair.other)

@@ -1,0 +1,244 @@
+"""Which twins of a backward pass are run, and the floors that they give. Only their distances are kept."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from paritylab._compare.backend import Backend
+from paritylab._compare.state import ComparisonState
+from paritylab._core.formats import EPSILON, coarsest
+from paritylab._core.gaps import Gaps
+from paritylab._core.keys import Kind
+from paritylab._core.words import listed
+from paritylab._judge import policy
+from paritylab._judge.floors import (
+    Cancellation,
+    FloorCache,
+    Noise,
+    least_floors,
+    means_the_same,
+    without_changed_choices,
+)
+from paritylab._judge.reasons import Reason
+from paritylab._judge.rule import Floors
+from paritylab._judge.rules import backward as rules
+from paritylab._judge.terms import Terms
+from paritylab._measure.anchored import AnchoredPass
+from paritylab._measure.derived import sketched
+from paritylab._measure.experiments import Variation
+from paritylab._measure.snapshot import Snapshot
+from paritylab._result.finding import Finding
+
+logger = logging.getLogger("paritylab")
+
+Filter = Callable[[np.ndarray], np.ndarray]
+"""Keeps those of the failing tensors that would make a new finding, and so are worth further twins."""
+MOST_LAZY_TWINS = policy.ORDINARY_TWINS + 2 * len(policy.SCRIPT_PERTURBATIONS)
+
+
+class Twins:
+    """Call `floors` once for each anchored pass, and `close` after the last."""
+
+    def __init__(self, state: ComparisonState, backend: Backend) -> None:
+        self._state, self._backend = state, backend
+        self.same_forward = False
+        """Whether the forward passes agreed when floors were last measured."""
+        self.ran = False
+        """Whether the last floors came from twins of that very step."""
+
+    def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
+        raise NotImplementedError
+
+    def onset(self, finding: Finding) -> int:
+        return finding.step
+
+    def close(self) -> None:
+        pass
+
+    def _noise(self, anchored: AnchoredPass, gaps: Gaps) -> Noise:
+        terms, (seen, expected) = anchored.terms, (anchored.candidate.facts, anchored.reference.facts)
+        units = np.array([anchored.reference.unit(key) for key in gaps.keys])
+        units[gaps.are(Kind.LOSS)] = EPSILON[coarsest(seen.loss_format, expected.loss_format)]
+        least = least_floors(gaps, terms, units, seen.loss_scale)
+        return Noise(gaps, terms, least, terms.half_compute and anchored.same_forward)
+
+    def _run(self, anchored: AnchoredPass, own: Gaps, variation: Variation) -> Gaps | None:
+        if (found := self._backend.twin(anchored, variation)) is None:
+            return None
+        reached = np.array([key in found[0] for key in own.keys], dtype=bool)
+        gaps = self._state.meter(*found, own.keys_where(reached))
+        if not np.isfinite(gaps.distance[gaps.are(Kind.LOSS, Kind.GRADIENT)]).all():
+            return None
+        if not anchored.reruns and variation.trace:
+            anchored.job_twins.append(found[0].traces)
+        # If the twin lacks a gradient, rounding has routed the batch past that module, so all of it counts as noise.
+        distance, slope = own.norm * own.are(Kind.GRADIENT), -1.0 * own.are(Kind.GRADIENT)
+        distance[reached], slope[reached] = np.nan_to_num(gaps.distance, posinf=0), gaps.slope
+        return Gaps.of(own.keys, distance=distance, slope=slope, norm=own.norm, count=own.count)
+
+    def _note_failures(self, step: int, noise: Noise) -> None:
+        if failure := self._backend.twin_failure:
+            self._state.remarks.notes.append(f"Floors come from fewer twins than usual. {failure}")
+        if not noise.twins:
+            self._state.give_up(Reason.NO_TWIN(step=step))
+
+
+def _log_suspects(step: int, noise: Noise, suspects: np.ndarray) -> None:
+    names = listed([key.label for key in noise.gaps.keys_where(suspects)])
+    logger.info("Step %d: running twins, because the floors so far do not clear %s.", step, names)
+
+
+class EagerTwins(Twins):
+    """Where a twin is cheap, floors are measured at the first step, and reused until an error jumps or fails."""
+
+    def __init__(self, state: ComparisonState, backend: Backend) -> None:
+        super().__init__(state, backend)
+        self._cache = FloorCache()
+        self._narrowly_cleared: dict[tuple[str, str], tuple[int, int, float]] = {}
+        """For each tensor that only confirming twins cleared: the first and last such step in a row, and its error."""
+
+    def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
+        step, terms, jumped = anchored.step, anchored.terms, self._cache.jumped(gaps)
+        # Half-precision floors are several times lower while the forward passes agree, so a change of that renews them.
+        any_new = terms.half_compute and worth_twins(np.ones(len(gaps.keys), dtype=bool)).any()
+        recalled = (
+            None if any_new and anchored.same_forward != self.same_forward else self._cache.recall(step, gaps, terms)
+        )
+        self.ran = not recalled or bool(worth_twins(rules.needs_fresh_twins(gaps, recalled, jumped, terms)).any())
+        if recalled and not self.ran:
+            return recalled
+        logger.info("Step %d: running twins, to measure the floors%s.", step, " again" * bool(recalled))
+        noise = self._noise(anchored, gaps)
+        may_shuffle = self._run_ordinary(anchored, noise)
+        self._note_failures(step, noise)
+        suspects = lambda: worth_twins(rules.suspects(noise))
+        if (before := suspects()).any():
+            _log_suspects(step, noise, before)
+            noise.same_forward = anchored.same_forward
+            self._run_confirming(anchored, noise, suspects, may_shuffle)
+            for key, error in zip(gaps.keys_where(cleared := before & ~suspects()), gaps.error[cleared]):
+                since, last, _ = self._narrowly_cleared.get(key.shown, (step, step, 0.0))
+                self._narrowly_cleared[key.shown] = since if last >= step - 1 else step, step, error
+        self._cache.store(step, noise)
+        self.same_forward = noise.same_forward
+        return noise.floors(confirmed=True)
+
+    def onset(self, finding: Finding) -> int:
+        since, last, error = self._narrowly_cleared.get(finding.series, (0, None, 0.0))
+        return since if last == finding.step - 1 and rules.began_earlier(error, finding.error) else finding.step
+
+    def _perturbed(self, anchored: AnchoredPass, noise: Noise, seed: int, amount: float, **more: Any) -> Gaps | None:
+        variation = Variation(seed=seed, perturbation=amount * (-1) ** seed, jitter=True, **more)
+        return self._run(anchored, noise.gaps, variation)
+
+    def _run_ordinary(self, anchored: AnchoredPass, noise: Noise) -> bool:
+        """Returns whether shuffling the rows leaves the maths the same. With dropout or a hidden state it does not."""
+        unit, drew = EPSILON[noise.terms.compute], anchored.reference.facts.used_random
+        amount = 0.0 if noise.same_forward else unit
+        first = self._perturbed(anchored, noise, 0, amount)
+        shuffled = None if drew else self._perturbed(anchored, noise, 1, amount, shuffle=True)
+        may_shuffle = shuffled is not None and means_the_same(shuffled, first, unit)
+        found = [first, shuffled if may_shuffle else self._perturbed(anchored, noise, 1, amount)]
+        if noise.terms.compute == "fp32" and (exact := self._run(anchored, noise.gaps, Variation(precision="fp64"))):
+            found.append(exact if not drew or means_the_same(exact, first, unit) else None)  # fp64 may draw others
+        noise.twins += filter(None, found)
+        return may_shuffle
+
+    def _run_confirming(
+        self, anchored: AnchoredPass, noise: Noise, suspects: Callable[[], np.ndarray], may_shuffle: bool
+    ) -> None:
+        terms, unit = noise.terms, EPSILON[noise.terms.compute]
+        if not terms.same_split or terms.coarse != terms.compute:
+            indices = range(terms.candidate.total_microbatches)
+            noise.allow_for_microbatches([self._microbatch_norms(anchored, noise.gaps, index) for index in indices])
+        other_code = anchored.reruns and anchored.reruns.other_code and suspects().any()
+        own_code = other_code and self._agree_in_fp64(anchored, noise.gaps.only(noise.gaps.keys_where(suspects())))
+        if own_code and (twin := self._run(anchored, noise.gaps, Variation(candidates_code=True))):
+            noise.twins.append(twin)
+        amount = 0.0 if noise.same_forward else unit * policy.POLICIES[terms.compute].wide_perturbation
+        for seed in range(policy.ORDINARY_TWINS, policy.ORDINARY_TWINS + policy.CONFIRMING_TWINS):
+            # Every second pair runs the candidate's code, unshuffled, since only so was it shown to be the same maths.
+            how = {"candidates_code": True} if own_code and not seed // 2 % 2 else {"shuffle": may_shuffle}
+            if suspects().any() and (twin := self._perturbed(anchored, noise, seed, amount, **how)):
+                (noise.wide if amount > unit else noise.twins).append(twin)
+
+    def _microbatch_norms(self, anchored: AnchoredPass, own: Gaps, index: int) -> np.ndarray:
+        found = np.zeros(len(own.keys))
+        if rerun := anchored.rerun(Variation(microbatches=(index,))):
+            reached = np.array([key in rerun for key in own.keys], dtype=bool)
+            gaps = self._state.meter.norms(rerun, own.keys_where(reached))
+            found[reached] = gaps.norm * gaps.reference_finite
+        return found
+
+    def _agree_in_fp64(self, anchored: AnchoredPass, suspects: Gaps) -> bool:
+        def in_fp64(candidates_code: bool) -> Snapshot | None:
+            rerun = anchored.rerun(Variation(precision="fp64", candidates_code=candidates_code))
+            return rerun and sketched(rerun, (Kind.LOSS, Kind.GRADIENT, Kind.BUFFER))
+
+        if not ((reference := in_fp64(False)) and (candidate := in_fp64(True))):
+            return False
+        has_all = all(key in reference and key in candidate for key in suspects.keys)
+        return has_all and rules.vanishes_in_fp64(
+            self._state.meter(candidate, reference, suspects.keys), suspects.distance
+        )
+
+
+def _lazy_variations(terms: Terms, same_forward: bool) -> Iterator[tuple[Variation, float]]:
+    """In the order in which they are tried, each with its multiple of the wide perturbation, or with 0."""
+    for seed in range(MOST_LAZY_TWINS):
+        amount, pair = (-1) ** seed * EPSILON[terms.compute], (seed - policy.ORDINARY_TWINS) // 2
+        if pair > 0 and (same_forward or (terms.smooth and not terms.half_compute)):
+            return  # no choice can have changed, so wider twins would show nothing new
+        if same_forward:
+            yield Variation(seed=seed, jitter=True, trace=True), 0
+        elif terms.half_compute:
+            yield (
+                Variation(seed=seed, perturbation=amount, precision=terms.compute if pair >= 0 else None, trace=True),
+                0,
+            )
+        else:
+            wide = policy.SCRIPT_PERTURBATIONS[pair] if pair >= 0 else 0
+            amount *= wide * terms.policy.wide_perturbation or 1
+            yield Variation(seed=seed, perturbation=amount, trace=not wide), wide
+
+
+class LazyTwins(Twins):
+    """Where a twin is a whole run of a script, one is started only while a suspect needs it."""
+
+    def __init__(self, state: ComparisonState, backend: Backend) -> None:
+        super().__init__(state, backend)
+        self._cancellation = Cancellation()
+        self._far_steps = self._steps = 0
+
+    def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
+        noise, terms = self._noise(anchored, gaps), anchored.terms
+        noise.least = np.maximum(noise.least, self._cancellation.floors(gaps))
+        suspects = lambda: worth_twins(rules.suspects(noise))
+        # Twins of a job that cannot draw the other side's random numbers would only repeat its own.
+        if not (anchored.job and anchored.job.random_advice) and suspects().any():
+            _log_suspects(anchored.step, noise, suspects())
+            for variation, wide in _lazy_variations(terms, noise.same_forward):
+                if twin := self._run(anchored, gaps, variation):
+                    twin = dataclasses.replace(twin, distance=twin.distance / (wide or 1))
+                    twin = twin if terms.policy.half else without_changed_choices(twin, gaps, terms.policy)
+                    (noise.wide if wide else noise.twins).append(twin)
+                elif self._backend.twin_failure:
+                    break
+                if not (left := suspects()).any() or self._is_settled(anchored, noise, left):
+                    break
+            if suspects().any():
+                self._note_failures(anchored.step, noise)
+        self._steps, self._far_steps = self._steps + 1, self._far_steps + rules.far_from_all_twins(noise)
+        self.same_forward, self.ran = noise.same_forward, bool(noise.twins)
+        return noise.floors(confirmed=True)
+
+    def _is_settled(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray) -> bool:
+        other_inputs = bool(anchored.other_input or anchored.uneven_tokens)
+        return bool(noise.twins) and rules.no_twin_could_clear(noise, suspects, other_inputs)
+
+    def close(self) -> None:
+        if rules.unrepeatable(self._far_steps, self._steps):
+            self._state.remarks.doubts.append(Reason.UNREPEATABLE(side=self._backend.follower))

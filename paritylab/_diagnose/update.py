@@ -1,0 +1,65 @@
+"""Explaining what the judge has found in an anchored update, or in clipping."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping
+
+from paritylab._core.keys import CARRIED, STATE, Key, Kind
+from paritylab._diagnose.describe import describe, plain_finding
+from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
+from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
+from paritylab._diagnose.signatures import signature_of
+from paritylab._diagnose.state import per_rank_signature, state_order, state_signature, unheld_signature
+from paritylab._judge.rules.settings import Settings
+from paritylab._judge.terms import Terms
+from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate
+from paritylab._measure.derived import sketched
+from paritylab._measure.snapshot import Snapshot
+from paritylab._result.finding import Finding
+
+_COPIED_ELEMENTS = 1 << 22
+"""The room for copies of suspects. Beyond it, only the first of each kind is copied."""
+
+
+def explain_clipping(anchored: AnchoredPass, clipped: Snapshot, key: Key, limit: float) -> Finding:
+    evidence = evidence_for(key, anchored.candidate, clipped, anchored.terms, limit=limit)
+    return describe(anchored.step, key, evidence, signature_of(evidence).after("The gradient departs in clipping."))
+
+
+class UpdateDiagnosis:
+    def __init__(self, step: int, update: AnchoredUpdate, terms: Terms, suspects: Mapping[Key, float]) -> None:
+        """It copies the `suspects` at once, since the reference's tensors are overwritten before twins can be run."""
+        self._step, self._update, self._copies = step, update, dict[Key, Evidence]()
+        if not suspects:
+            return
+        sketches, room = sketched(update.reference, STATE), _COPIED_ELEMENTS
+        for key in sorted(suspects, key=state_order):
+            if room > 0 or not any(state_order(k) == state_order(key) and k.kind is key.kind for k in self._copies):
+                start = update.origin.tensor(key)
+                self._copies[key] = evidence_for(
+                    key,
+                    update.candidate,
+                    update.reference,
+                    terms,
+                    limit=suspects[key],
+                    start=None if start is None else start.clone(),
+                    start_sketch=update.optimizer_before and update.optimizer_before.tensor(key),
+                    other_sketches=functools.partial(others_in, sketches, key),
+                )
+                room -= math.prod((update.reference if key in update.reference else update.candidate).shape(key))
+
+    def explain(self, departed: list[Key], zeros: Collection[str], settings: tuple[Settings, Settings]) -> Finding:
+        """`zeros` are gradients that the candidate has as zeros in place of None. Its `settings` come first."""
+        step, key, gaps = self._step, departed[0], self._update.gaps
+        if key.name in zeros and key.kind not in CARRIED:
+            cause = "The reference has no gradient here and the candidate has zeros, so its optimizer steps on it."
+            return plain_finding(step, key.as_kind(Kind.GRADIENT), Signature(Pattern.ZERO_FOR_NONE, cause), math.inf, 0)
+        if (own := self._copies.get(key)) is None:
+            error = gaps.error[gaps.positions[key]] if key in gaps.positions else math.inf
+            return plain_finding(step, key, UNKNOWN, error, 0)
+        if key in self._update.edited and own.replicas:
+            return describe(step, key, own, per_rank_signature())
+        if key.kind is Kind.PARAMETER and key.name not in settings[0] | settings[1]:
+            return describe(step, key, own, unheld_signature(own))
+        counter = next((self._copies[other] for other in departed if other.is_counter and other in self._copies), None)
+        return describe(step, key, own, state_signature(key, own, counter, settings[0]))

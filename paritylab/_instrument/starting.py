@@ -1,0 +1,69 @@
+"""Composing a job's actions. boot/sitecustomize.py calls this as soon as the job has imported torch."""
+
+import atexit
+import contextlib
+import json
+import multiprocessing.util
+import os
+import sys
+from pathlib import Path
+
+from paritylab._instrument.action import Action
+from paritylab._instrument.hooks import attach
+from paritylab._instrument.observer import Observer
+from paritylab._instrument.recorder import Recorder
+from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._instrument.taping.batches import StoreBatches, TakeBatches
+from paritylab._instrument.taping.dropout_notes import DropoutNotes
+from paritylab._instrument.taping.follower import Follower
+from paritylab._instrument.taping.module_traces import ModuleTraces
+from paritylab._instrument.taping.plan import VARIABLE, Plan
+from paritylab._instrument.taping.precision_override import PrecisionOverride
+from paritylab._instrument.taping.probing import Probing
+from paritylab._instrument.taping.seeding import Seeds
+from paritylab._instrument.taping.stopping import Stopping
+from paritylab._instrument.taping.twin import Perturbation
+from paritylab._instrument.taping.writer import FindNetworks, TapeWriter
+from paritylab._store.tape_files import TapeFiles
+
+
+def start_taping() -> Stopping:
+    """Returns the action whose `close` finishes the tape, which by default happens at exit."""
+    plan, job = Plan.decoded(os.environ[VARIABLE]), Observer(whole_job=True)
+    traces = ModuleTraces(job, files := TapeFiles(Path(plan.folder)))
+    follower = Follower(job, plan, files) if plan.leader else None
+    writer, stopping = TapeWriter(job, plan, files, follower), Stopping(job, plan, files)
+    overrides_precision = plan.twin or plan.autocast or plan.half_weights
+    # The order matters. Those before the writer prepare what it reads, and those after it act on what it has read.
+    actions: list[Action | None] = [
+        follower,
+        FindNetworks(job),
+        Seeds(plan.one_seed),
+        traces,
+        DropoutNotes(job, plan, traces) if plan.without_dropout else None,
+        (TakeBatches(job, follower) if follower else StoreBatches(job, writer)) if plan.batches else None,
+        Probing(job, plan, plan.probe, files, traces) if plan.probe else None,
+        PrecisionOverride(job, plan, follower) if follower and overrides_precision else None,
+        writer,
+        Perturbation(job, plan.twin, files) if plan.twin else None,
+        stopping,
+    ]
+    job.actions, job.live = list(filter(None, actions)), not plan.skip
+    attach(job)
+    atexit.register(stopping.close)
+    return stopping
+
+
+def start_recording() -> None:
+    settings = json.loads(os.environ["PARITYLAB_RECORD"])
+    recorder = Recorder(Path(settings.pop("folder")), None, None, RecordingOptions(**settings), whole_job=True)
+    attach(job := recorder._job)
+    status = Path(os.environ["PARITYLAB_RECORD_STATUS"])
+
+    def finish() -> None:
+        recorder.close(getattr(sys, "last_value", None))
+        with contextlib.suppress(OSError):
+            (status / f"{job.progress}-{os.getpid()}").write_text(job.why_nothing())
+
+    atexit.register(finish)
+    multiprocessing.util.Finalize(None, finish, exitpriority=0)  # ranks that mp.spawn starts skip atexit

@@ -1,0 +1,1 @@
+"""The actions of a job that writes a tape or follows one."""

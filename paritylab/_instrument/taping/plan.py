@@ -1,0 +1,84 @@
+"""What a job is told, through its environment."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+VARIABLE = "PARITYLAB_TAPE"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounding:
+    """How a twin differs from the job that it repeats."""
+
+    seed: int
+    perturbation: float = 0.0
+    """The share by which its weights move before each step."""
+    jitter: bool = False
+    """Its loss is scaled, which changes the rounding of the backward pass alone."""
+    autocast: str | None = None
+    """If the job that it repeats has none."""
+    of_updates: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """What a rerun looks into at its last step. It always notes what the models are given."""
+
+    key: tuple[str, str, str]
+    """The kind, name and entry of the tensor in question."""
+    writes: bool = False
+    """It notes which lines write to that."""
+    traces: bool = False
+    replays: bool = False
+    """Operators are transcribed too, and a follower's modules get the leader's inputs and incoming gradients."""
+    unit: float = 0.0
+    perturbation: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    folder: str
+    """Where it writes."""
+    steps: int
+    """It stops after this many, counting those that it skips."""
+    skip: int = 0
+    """Steps that it takes unwatched."""
+    peeks: bool = False
+    """It stops only once it shows that it has more steps."""
+    leader: tuple[str, ...] = ()
+    """The folders of the tape that it follows."""
+    twin: Rounding | None = None
+    probe: Probe | None = None
+    autocast: str | None = None
+    """The half format in which a follower runs its models, whatever the script says."""
+    half_weights: str | None = None
+    """The half format to which it casts their weights and inputs."""
+    declared: str = "fp32"
+    """A format that its recipe declares, as for a reduction, whether or not it can be seen."""
+    without_dropout: bool = False
+    batches: bool = False
+    """A leader stores its DataLoaders' batches, and a follower takes them."""
+    copies: float = 2.0
+    """Of the trained parameters, for which the disk must have room at each step."""
+    status: str = ""
+    """The folder of the pipe on which ranks report."""
+    one_seed: bool = False
+    """If the script sets no seed, its ranks all get the same, and not one each."""
+
+    def encoded(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def decoded(cls, text: str) -> "Plan":
+        given = json.loads(text)
+        given["probe"] = given["probe"] and Probe(**given["probe"])
+        return cls(**given | {"twin": given["twin"] and Rounding(**given["twin"]), "leader": tuple(given["leader"])})
+
+    def report(self, **message: Any) -> None:
+        """Through a pipe, since the disk may be what has failed. One short write is never split."""
+        pipe = os.open(f"{self.status}/pipe", os.O_WRONLY | os.O_NONBLOCK)
+        os.write(pipe, json.dumps(message).encode() + b"\n")
+        os.close(pipe)

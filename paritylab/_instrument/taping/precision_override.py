@@ -1,0 +1,97 @@
+"""Making a follower compute in the leader's half format, or a twin scale its loss. The script sees neither."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paritylab._core.options import DTYPES
+from paritylab._core.perturbation import jitter_factor
+from paritylab._core.precision import autocast
+from paritylab._core.torch_private import NormBase, own_parameters
+from paritylab._core.trees import map_tensors
+from paritylab._instrument.action import Action
+from paritylab._instrument.observer import Observer
+from paritylab._instrument.patches import Handler
+from paritylab._instrument.substep import SubStep
+from paritylab._instrument.taping.follower import Follower
+from paritylab._instrument.taping.plan import Plan
+from paritylab._state.shards import shard_of
+
+
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
+
+
+@contextlib.contextmanager
+def _weights_as(dtype: torch.dtype, roots: Iterable[nn.Module]) -> Iterator[None]:
+    """Modules compute with cast copies of their weights. BatchNorm is left alone, since its statistics are fp32."""
+    modules = {module for root in roots for module in root.modules() if not isinstance(module, NormBase)}
+    tables = [(table, dict(table)) for table in map(own_parameters, modules)]
+    copy_of = functools.cache(functools.partial(_as, dtype))  # one for each tied weight
+    try:
+        for table, kept in tables:
+            table.update({name: copy_of(weight) for name, weight in kept.items() if weight is not None})
+        yield
+    finally:
+        for table, kept in tables:
+            table.update(kept)
+
+
+class PrecisionOverride(Action):
+    def __init__(self, job: Observer, plan: Plan, follower: Follower) -> None:
+        self._job, self._plan, self._follower = job, plan, follower
+        self._jitter = jitter_factor(plan.twin.seed) if plan.twin and plan.twin.jitter else 1.0
+        self._factor = 1.0
+        """What the gradients stand multiplied by at this moment."""
+        self._half = plan.half_weights or plan.autocast
+        self._cast: set[nn.Module] = set()
+
+    def run_model(self, forward: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._half and self._job.live) or (first := next(module.parameters(), None)) is None:
+            return forward(module, *args, **kwargs)
+        dtype = DTYPES[self._half]
+        if casts := bool(self._plan.half_weights) and any(weight.requires_grad for weight in module.parameters()):
+            args, kwargs = map_tensors(functools.partial(_as, dtype), (args, kwargs))
+            self._cast.add(module)
+        with autocast(self._plan.autocast, first.device), _weights_as(dtype, [module] * casts):
+            output = forward(module, *args, **kwargs)
+        if torch.is_autocast_enabled(first.device.type):  # under its own autocast, the script expects either format
+            return output
+        return map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
+
+    def _borrowed_scale(self) -> float:
+        """fp16 gradients would underflow in a script that has no scaler, so it uses the leader's loss scale."""
+        borrows = self._job.live and self._half == "fp16" and self._job.substep.scaler is None
+        return taped.headers[0]["loss_scale"] if borrows and (taped := self._follower.taped) else 1.0
+
+    def _scale_gradients(self, scaled: bool) -> None:
+        factor = self._borrowed_scale() * self._jitter if scaled and self._job.live else 1.0
+        if factor != self._factor:
+            for holder in {id(slot.holder): slot.holder for slot in self._job.reader.slots()}.values():
+                if holder.grad is not None:
+                    shard_of(holder.grad).values.mul_(factor / self._factor)
+            self._factor = factor
+
+    def run_backward(self, backward: Handler, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        self._job.guarded(self._scale_gradients, True)
+        with torch.enable_grad():
+            roots = map_tensors(lambda root: root * self._factor, tensors) if self._factor != 1 else tensors
+        # Checkpointing recomputes forward passes in here, and they need the cast weights too.
+        with torch.enable_grad(), _weights_as(DTYPES[self._half or "fp32"], self._cast):
+            backward(roots, *args, **kwargs)
+        self._job.guarded(self._scale_gradients, False)
+
+    def before_model(self, module: nn.Module, with_gradients: bool) -> None:
+        # FSDP moves the accumulated gradients out of reach as a pass begins, so they are scaled before that.
+        if with_gradients and self._job.substep.backward_passes:
+            self._scale_gradients(True)
+
+    def before_reading(self) -> None:
+        self._scale_gradients(False)
+
+    def substep_closed(self, substep: SubStep) -> None:
+        substep.borrowed_scale, substep.jitter = self._borrowed_scale(), self._jitter

@@ -1,0 +1,1 @@
+"""Tracing one pass operator by operator, for `locate()` and `inspect()`."""

@@ -1,0 +1,1 @@
+"""Starting and stopping processes: workers from the fork server, and users' commands in a sandbox."""

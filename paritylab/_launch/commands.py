@@ -1,0 +1,58 @@
+"""Ways to start a job."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+from paritylab._core.errors import RecipeError
+from paritylab._core.memory import HUGE_PAGES
+from paritylab._core.secrets import redacted, secrets_in
+from paritylab._launch.recording import with_boot
+from paritylab._sandbox import launching
+from paritylab._sandbox.caches import shared_caches
+from paritylab._sandbox.supervisor import Sandbox
+from paritylab.script import Script
+
+
+class Process(Protocol):
+    """A sandbox's supervisor."""
+
+    def poll(self) -> int | None: ...
+
+    def terminate(self) -> None:
+        """It kills the job's processes, and exits once they are gone."""
+
+    def kill(self) -> None:
+        """The kernel kills the job's processes too, but they may take a moment longer to go."""
+
+
+class Launcher(Protocol):
+    declared: str
+    """The coarsest format that is meant although hooks may not see it."""
+    folder: Path
+    """Where the job runs."""
+    secrets: Collection[str]
+    """Those of its command and environment, which the job may print."""
+
+    def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
+        """In the sandbox, with `variables` added to its environment and all its output sent to `output`."""
+
+
+class Command:
+    declared = "fp32"
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self._environment = {"PYTHONUNBUFFERED": "1", **HUGE_PAGES, **os.environ, **script.env}
+        if "PYTHONHASHSEED" not in self._environment:  # the second tells ranks that they may choose their own
+            self._environment |= {"PYTHONHASHSEED": "0", "PARITYLAB_HASH_SEED": "0"}
+        self.secrets: Collection[str] = secrets_in(script.command, self._environment)
+        self.folder = Path(script.cwd or "").expanduser().resolve()
+        if not self.folder.is_dir():
+            raise RecipeError(redacted(f"The script's cwd, {script.cwd}, is not a folder.", self.secrets))
+
+    def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
+        environment = self._environment | variables | {"PYTHONPATH": with_boot(self._environment)}
+        sandbox = sandbox._replace(caches=shared_caches(environment, str(self.folder)))
+        return launching.start(sandbox, self._script.command, environment, self.folder, output)

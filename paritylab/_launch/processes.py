@@ -1,0 +1,219 @@
+"""One run of a user's job: starting it, hearing from its ranks, and ending all that it started."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import select
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from paritylab._core.secrets import redacted
+from paritylab._instrument.taping import plan as plans
+from paritylab._instrument.taping.plan import Plan
+from paritylab._launch.commands import Launcher
+from paritylab._launch.recording import BOOT
+from paritylab._launch.workspace import Workspace
+from paritylab._store.entries import index_name
+from paritylab._store.recording import NotThereYet
+from paritylab._store.tape import Tape, mark_failed
+
+_TAIL_BYTES, _TAIL_LINES = 1 << 16, 30
+_LAUNCHERS_SUMMARY = re.compile(r"[WE]\d{4} .*torch/distributed/elastic|\[.*\[launch\.py:\d+:sigkill_handler")
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ")
+_OTHER_NODES_SECONDS = 3.0
+"""They may need this node's ranks to finish their last step."""
+_WITHOUT_DROPOUT = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCH_COMPILE_CACHE_KEY_TAG": "paritylab without dropout"}
+"""The compiler's cache is shared, and the user's own runs must never find a graph in it that lacks its dropout."""
+
+
+class RunRecord:
+    """What is known of one run of a job. That of a finished run is all that judging needs, besides its tape."""
+
+    def __init__(self, label: str, plan: Plan) -> None:
+        self.label, self.plan = label, plan
+        self.messages: list[dict[str, Any]] = []
+        self._tape: Tape | None = None
+        self.step = -1
+        """The last step of which any rank has written a sub-step."""
+        self.ended, self.failure = False, ""
+        self.began = self._moved = self.first_moved = time.monotonic()
+
+    def said(self, word: str) -> list[dict[str, Any]]:
+        return [message for message in self.messages if word in message]
+
+    @property
+    def seconds_a_step(self) -> float:
+        return max(self._moved - self.first_moved, 1e-3) / max(self.step, 1)
+
+    @property
+    def tape(self) -> Tape | None:
+        """None until every rank has written a sub-step."""
+        if self._tape is None and self.step >= 0:
+            with contextlib.suppress(FileNotFoundError, NotThereYet):
+                self._tape = Tape(self.plan.folder, checked=False)
+        if self._tape:
+            self._tape.refresh()
+        return self._tape if self._tape and self._tape.substeps else None
+
+    @property
+    def indexes(self) -> list[Path]:
+        """The index files of this run's ranks. The ranks of other nodes may write into the same folder."""
+        return [Path(self.plan.folder, index_name(message["rank"])) for message in self.said("rank")]
+
+
+class JobRun(RunRecord):
+    def __init__(self, label: str, launcher: Launcher, plan: Plan, timeout: float, workspace: Workspace) -> None:
+        super().__init__(label, plan)
+        self._timeout, self._launcher = timeout, launcher
+        self._status = Path(plan.status)
+        self._status.mkdir()
+        self._files = workspace.for_run(label, self._status, Path(plan.folder))
+        os.mkfifo(self._status / "pipe")
+        self._pipe = os.open(self._status / "pipe", os.O_RDWR | os.O_NONBLOCK)
+        self._output, child_end = os.pipe()
+        self._tail, self._unparsed = b"", b""
+        try:
+            variables = {plans.VARIABLE: plan.encoded(), "PARITYLAB_RECORD_STATUS": plan.status}
+            variables |= _WITHOUT_DROPOUT if plan.without_dropout else {}
+            self._process = launcher.start(variables, child_end, self._files.sandbox)
+        except BaseException:
+            self._close()
+            raise
+        finally:
+            os.close(child_end)
+
+    def _listen(self, seconds: float) -> None:
+        for source in select.select([self._pipe, self._output], [], [], seconds)[0]:
+            data = os.read(source, _TAIL_BYTES)
+            if source == self._output:
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._files.log(data)
+                time.sleep(0 if data else seconds)  # it has closed its output
+                continue
+            *lines, self._unparsed = (self._unparsed + data).split(b"\n")
+            for message in map(json.loads, lines):
+                if "step" not in message:
+                    self.messages.append(message)
+                    continue
+                self._moved = time.monotonic()
+                self.first_moved = self._moved if self.step < 0 else self.first_moved
+                self.step = max(self.step, message["step"])
+
+    def advance(self, seconds: float) -> None:
+        """Wait this long for news, and end the job if it is over."""
+        status = self._process.poll()
+        self._listen(seconds)
+        for _ in range(0 if status is None else 8):
+            self._listen(0)
+        ends = self.said("end")
+        stopped = ends and len(ends) >= ends[0]["local"] and any(end["waits"] for end in ends)
+        if reason := self._why_stopped():
+            self.end(f"The {self.label} was stopped. {reason}")
+        elif unknown := self.said("cannot_run"):
+            program, error = unknown[0]["cannot_run"]
+            hint = f"as in 'python {program}'" if program.endswith(".py") else "or give its whole path"
+            self.end(f"Cannot run {program}: {error}. Check the program, {hint}.")
+        elif failures := self.said("failure"):
+            self.end(failures[0]["failure"] if failures[0]["refused"] else self._told(failures[0]["failure"]))
+        elif stopped or self.said("cannot_follow"):
+            time.sleep(_OTHER_NODES_SECONDS * bool(ends and ends[0]["local"] < ends[0]["size"]))
+            self.end()
+        elif status is not None:
+            self.end(self._exit_failure(status, ends))
+        elif time.monotonic() - self._moved > self._timeout:
+            advice = "Look for a collective that only some ranks call. If it is just slow, pass a larger `timeout`"
+            self.end(self._told(f"It has finished no step for {self._timeout:g} s. {advice}."))
+
+    def _why_stopped(self) -> str:
+        """The job was about to write for real, or to train unwatched."""
+        if stops := self.said("stopped"):
+            return stops[0]["stopped"]
+        if self.said("rank"):  # once ranks are being taped, a further Python is a helper of theirs
+            return ""
+        watched = {message["watches"] for message in self.said("watches")}
+        loading = [message["loads_torch"] for message in self.said("loads_torch")]
+        return next(filter(None, (_why_unwatched(process) for process in loading if process not in watched)), "")
+
+    def _exit_failure(self, status: int, ends: list[dict[str, Any]]) -> str:
+        status = next((-message["killed_by"] for message in self.said("killed_by")), status)
+        if status < 0:
+            memory = ", most often for want of memory" * (-status == signal.SIGKILL)
+            return self._told(f"It was killed by {signal.Signals(-status).name}{memory}.")
+        if status:
+            return self._told(f"It exited with status {status}.")
+        if self.step >= 0:
+            return "" if len(ends) >= (ends[0]["local"] if ends else 1) else self._told("It ended abruptly.")
+        reasons = [message["why"] for message in sorted(self.said("why"), key=lambda message: -message["progress"])]
+        return self._told(f"It ended without a training step: {next(iter(reasons), 'it never imported torch.')}")
+
+    def _told(self, what: str) -> str:
+        # Before lines are cut short, which could leave half of a secret.
+        printed = redacted(self._tail.decode(errors="replace"), self._launcher.secrets)
+        lines = printed.replace("\r", "\n").strip().splitlines()
+        # A launcher ends with a summary of its own, below the error that matters.
+        summary = next((at for at, line in enumerate(lines) if _LAUNCHERS_SUMMARY.match(line)), len(lines))
+        lines = lines[:summary] or lines
+        tail = "\n".join(f"    {line[:300]}" for line in _last_error(lines) + lines[-_TAIL_LINES:])
+        output = f"The end of its output (`keep_files` keeps it all):\n{tail}" if tail else "It printed nothing."
+        tape = self.tape
+        step = self.plan.skip + (tape.steps if tape else self.step + 1)
+        return f"The {self.label} failed at step {step}. {what} {output}"
+
+    def end(self, failure: str = "") -> None:
+        """Returns once every process that the job started is gone, and what it wrote is thrown away."""
+        if self.ended:
+            return
+        self.ended, self.failure = True, redacted(failure, self._launcher.secrets, is_prose=True)
+        deadline = time.monotonic() + self._timeout
+        while self._process.poll() is None:
+            # SIGTERM is repeated, since a supervisor that is still starting may ignore it, as its parent does.
+            (self._process.terminate if time.monotonic() < deadline else self._process.kill)()
+            self._listen(0.005)
+        self._listen(0)
+        self._close()
+        if failure:
+            with contextlib.suppress(OSError):
+                mark_failed(self.indexes)
+
+    def _close(self) -> None:
+        os.close(self._pipe)
+        os.close(self._output)
+        self._files.close(self._launcher.folder)
+
+
+def _last_error(lines: list[str]) -> list[str]:
+    """The end of the last traceback, if what was printed after it has pushed it out of the lines that are shown."""
+    bare = [_RANK_PREFIX.sub("", line) for line in lines]
+    starts = [at for at, line in enumerate(bare) if line.startswith("Traceback (most recent call last)")]
+    error = next((at for at in range(starts[-1] + 1, len(bare)) if not bare[at].startswith(" ")), 0) if starts else 0
+    if not 0 < error < len(lines) - _TAIL_LINES:
+        return []
+    return [*lines[starts[-1] : error + 1][-_TAIL_LINES // 2 :], "..."]
+
+
+def _why_unwatched(thread: int) -> str:
+    """Of a process that loads torch without paritylab's hooks. Nothing, if it is no Python."""
+    try:
+        process = psutil.Process(thread)
+        if "python" not in Path(process.exe()).name:
+            return ""
+        words, environment = process.cmdline(), process.environ()
+    except psutil.Error:
+        return ""
+    flags = itertools.takewhile(lambda word: word.startswith("-"), words[1:])
+    if found := [flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*[EIS][a-zA-Z]*", flag)]:
+        cause, remedy = f"it runs Python with {found[0]}, which ignores paritylab's hooks", "Leave that flag out"
+    elif plans.VARIABLE not in environment:
+        cause, remedy = "it starts Python with a cleared environment", "Pass the environment on"
+    elif str(BOOT) not in environment.get("PYTHONPATH", ""):
+        cause = "it replaces PYTHONPATH, through which paritylab's hooks are loaded"
+        remedy = 'Add to it, as in PYTHONPATH="$PYTHONPATH:src"'
+    else:
+        cause, remedy = "another sitecustomize.py comes first on its PYTHONPATH", "Put that folder last"
+    return f"It cannot be watched: {cause}. {remedy}."

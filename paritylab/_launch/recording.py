@@ -1,0 +1,58 @@
+"""Starting an unchanged command under the recorder, for `paritylab record`."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from paritylab._core.errors import ParityError
+from paritylab._instrument.recorder import refuse_to_overwrite
+from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._store import frames
+from paritylab._store.replacing import announced
+
+BOOT = Path(__file__).parents[1] / "_instrument" / "boot"
+
+
+def with_boot(environment: Mapping[str, str]) -> str:
+    """A PYTHONPATH with which every Python of a job starts in `boot/sitecustomize.py`."""
+    return os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
+
+
+def _stamps(folder: Path) -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in folder.glob(f"*{frames.SUFFIX}")}
+
+
+def record_command(folder: Path, command: list[str], options: RecordingOptions) -> tuple[int, str]:
+    """The command's exit status, and why nothing was recorded if nothing was."""
+    folder = folder.expanduser().resolve()
+    before = _stamps(folder)
+    if not options.overwrite:
+        refuse_to_overwrite(folder, before)
+    with tempfile.TemporaryDirectory(prefix="paritylab-") as status, announced(folder):
+        environment = os.environ | {
+            "PARITYLAB_RECORD": json.dumps({"folder": str(folder), **dataclasses.asdict(options)}),
+            "PARITYLAB_RECORD_STATUS": status,
+            "PYTHONPATH": with_boot(os.environ),
+        }
+        try:
+            job = subprocess.Popen(command, env=environment)
+        except OSError as error:
+            raise ParityError(f"Cannot run {command[0]}: {error.strerror}. Check the command after `--`.") from error
+        # The terminal sends its interrupt to the job too; a scheduler's SIGTERM has to be passed on.
+        handlers = {signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None)}
+        handlers[signal.SIGTERM] = signal.signal(signal.SIGTERM, lambda *_: job.terminate())
+        try:
+            code = job.wait()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        if _stamps(folder) != before:
+            return code, ""
+        furthest = max(Path(status).iterdir(), default=None)
+        unseen = "the command never imported torch, was killed first, or ran Python with -E, -I or -S."
+        return code, furthest.read_text() if furthest else unseen

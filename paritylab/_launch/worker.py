@@ -1,0 +1,139 @@
+"""The life of one rank's process."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paritylab._core.determinism import deterministic_kernels
+from paritylab._core.errors import ParityError, is_out_of_memory
+from paritylab._core.global_state import paired
+from paritylab._core.interception import intercepted, run_kernel
+from paritylab._core.staging import staged_through_host
+from paritylab._core.torch_private import PACK_PADDED_SEQUENCE, inductor_config
+from paritylab._core.world import FOREVER, World
+from paritylab._launch.job import Failed, Job, Logged, Warned
+from paritylab._launch.placement import STAGED, Placement
+from paritylab._launch.serialization import arriving_on
+
+_OWN_CODE = str(Path(__file__).parents[1] / "_")
+_TORCH_PLUMBING = str(Path(sysconfig.get_paths()["purelib"], "torch", "nn", "modules", "module.py"))
+
+
+def _pack_with_host_lengths(operator: Any, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+    """A batch goes to the device whole, since nothing tells its lengths from its labels. torch refuses them there."""
+    return run_kernel(operator, padded, lengths.cpu(), batch_first)
+
+
+@contextlib.contextmanager
+def configured(job: Job, rank: int) -> Iterator[None]:
+    """The process as a rank needs it."""
+    placement = job.placement
+    if placement.driver:
+        importlib.import_module(placement.driver).install()
+    device, second = map(torch.device, placement.devices[rank])
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(paired(device, second))
+        stack.enter_context(arriving_on(device))
+        torch.set_num_threads(placement.threads)
+        inductor_config().fallback_random = True  # compiled code would draw other dropout masks from the same seed
+        if job.deterministic:
+            stack.enter_context(deterministic_kernels())
+        if placement.kind != "cpu":
+            torch.get_device_module(placement.kind).set_device(device)
+            stack.enter_context(intercepted("aten", [PACK_PADDED_SEQUENCE], _pack_with_host_lengths))
+        if placement.backend == STAGED:
+            stack.enter_context(staged_through_host(placement.kind))
+        yield
+
+
+def group_backend(placement: Placement) -> str:
+    if placement.kind == "cpu":
+        return "gloo"
+    # Spelled out, since some releases' DeviceMesh adds an NCCL group to a plain "gloo".
+    return f"cpu:gloo,{placement.kind}:{'gloo' if placement.backend == STAGED else placement.backend}"
+
+
+def _forward_warnings(channel: Connection) -> None:
+    """The caller shows them, so that its filters apply, and each is shown once and not once per rank."""
+    warnings.showwarning = lambda message, category, *_, **__: channel.send(Warned(f"{category.__name__}: {message}"))
+    # Scalers skip steps and sharded optimizers delegate them; torch takes both for a wrong order of calls.
+    warnings.filterwarnings("ignore", r".*`?lr_scheduler\.step\(\)`? before")
+    # Raised for any model that ends in a Linear. Wrong gradients, if they came of it, would be found.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    # FSDP1 says these of any group that has a backend for each kind of device.
+    warnings.filterwarnings("ignore", "`_get_pg_default_device` will be|Multiple backends are registered")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|deepspeed")
+
+
+class _ForwardedLog(logging.Handler):
+    def __init__(self, channel: Connection) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._channel.send(Logged(record.getMessage()))
+
+
+def join_group(job: Job, rank: int, scratch: Path) -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[variable] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    size = job.placement.ranks
+    store = dist.FileStore(str(scratch / "rendezvous"), size)
+    dist.init_process_group(group_backend(job.placement), store=store, rank=rank, world_size=size, timeout=FOREVER)
+
+
+def failure(error: BaseException, rank: int, position: tuple[str, int, str]) -> Failed:
+    side, step, phase = position
+    place = f"The {side or 'comparison'} failed on rank {rank} at step {step} ({phase})"
+    if isinstance(error, ParityError):
+        return Failed(f"{place}. {error}")
+    frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+    users = [frame for frame in frames if not frame[0].startswith(_OWN_CODE) and frame[0] != _TORCH_PLUMBING]
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if is_out_of_memory(error):
+        place += ": it ran out of memory. Use a smaller model or batch, or `paritylab record` each run on its own"
+    return Failed(f"{place}.", users or frames, text)
+
+
+class _Gate:
+    """Holds rank 0 back between steps while the caller has paused the run."""
+
+    def __init__(self, channel: Connection, report: Callable[[str, int, str], None]) -> None:
+        self._channel, self._report = channel, report
+        self._paused, self._single_steps = False, 0
+
+    def __call__(self, step: int) -> None:
+        while self._channel.poll() or (self._paused and not self._single_steps):
+            self._report("", step, "paused")
+            command = self._channel.recv()
+            self._paused = command != "resume"
+            self._single_steps = self._single_steps + 1 if command == "step" else 0
+        self._single_steps = max(self._single_steps - 1, 0)
+
+
+def run_rank(job: Job, rank: int, scratch: Path, channel: Connection, report: Callable[[str, int, str], None]) -> None:
+    world = None
+    try:
+        devices = job.placement.devices[rank]
+        _forward_warnings(channel)
+        logger = logging.getLogger("paritylab")
+        logger.handlers, logger.propagate = [_ForwardedLog(channel)], False
+        logger.setLevel(logging.INFO)
+        with configured(job, rank):
+            if job.placement.backend:
+                join_group(job, rank, scratch)
+            world = World(rank, job.placement.ranks, devices, scratch, report)
+            job.main(job, world, channel.send, _Gate(channel, report))
+    except BaseException as error:
+        channel.send(failure(error, rank, world.position if world else ("", 0, "start")))

@@ -1,0 +1,58 @@
+"""Rerunning as far as one step, to fetch one of its tensors from both sides."""
+
+import torch
+
+from paritylab._backends.in_process.inquiry import RerunContext
+from paritylab._core.errors import ParityError
+from paritylab._core.keys import Key, Kind
+from paritylab._core.trees import copied, named_tensors
+from paritylab._core.words import listed
+from paritylab._instrument.tracing.distances import joined
+from paritylab._locate.capture import Capture, Capturer
+from paritylab._locate.outputs import outputs_of
+from paritylab._locate.replay import Replay
+from paritylab._locate.watching import new_watch
+
+
+class Inspecting(Capturer):
+    def __init__(self, step: int, key: Key, least_error: float = 0.0) -> None:
+        """Of a module's calls, the first that is off by `least_error` is taken."""
+        self._step, self._key, self._least_error = step, key, least_error
+        super().__init__(step, key)
+
+    def answer(self, context: RerunContext) -> Capture:
+        context.reach(self._step)
+        batch, kind = copied(context.candidate.batch, "cpu"), self._key.kind
+        if kind not in (Kind.START, Kind.INPUT, Kind.OUTPUT):
+            context.take_step(self._step)
+        capture = self.captured
+        if kind is Kind.OUTPUT:
+            capture.candidate, capture.reference = self._outputs(context)
+        elif kind is Kind.INPUT:
+            capture.candidate, capture.reference = self._inputs(context)
+        capture.batch = batch
+        return capture
+
+    def _inputs(self, context: RerunContext) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The candidate's as its parts were cut, which is where ranks come by the same rows."""
+        recipe, microbatches, name = (
+            context.candidate.recipe,
+            context.candidate.declared.total_microbatches,
+            self._key.name,
+        )
+        seen, expected = (named_tensors(side.batch) for side in (context.candidate, context.reference))
+        if name not in expected:
+            raise ParityError(f"The batch has no tensor {name!r}. It has {listed(list(expected), 8)}.")
+        cut = (
+            [recipe.split(context.candidate.batch, index, microbatches) for index in range(microbatches)]
+            if recipe.split
+            else []
+        )
+        chunks = [named_tensors(microbatch).get(name) for microbatch in cut]
+        fed = joined(chunks, expected[name].shape, [1.0] * microbatches) if microbatches > 1 else None
+        return seen.get(name) if fed is None else fed, expected[name]
+
+    def _outputs(self, context: RerunContext) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        replay = Replay(context, new_watch(context.candidate), self._step)
+        replay.trace(frozenset(), operators=False)
+        return outputs_of(self._key.name, replay.alone(), self._least_error)

@@ -1,0 +1,170 @@
+"""What a backend has measured of one anchored step. The judge's rules and the diagnosis both draw on this evidence."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from paritylab._core.formats import EPSILON
+from paritylab._core.gaps import Gaps
+from paritylab._core.keys import Key
+from paritylab._judge.rules import backward as rules
+from paritylab._judge.rules import inputs
+from paritylab._judge.rules.inputs import Header, OtherInput
+from paritylab._judge.terms import Terms
+from paritylab._measure.experiments import Experiments, Variation
+from paritylab._measure.modules import Call, Departure, ModuleComparison
+from paritylab._measure.snapshot import Snapshot
+from paritylab._measure.trace import Trace
+
+_TRACED_TWINS = 3
+
+
+class Clipping(NamedTuple):
+    """The candidate's clipped gradients, against the reference's clipping of the same raw gradients."""
+
+    gaps: Gaps
+    reference: Snapshot
+    other_norm: float = 0.0
+    """The share by which the norms may differ, if the reference's script took its norm from its own gradients."""
+
+
+@dataclass(kw_only=True)
+class JobNotes:
+    """What two jobs noted of a step. It takes the place of the reruns that a job cannot do."""
+
+    headers: tuple[list[Header], list[Header]]
+    """The candidate's and the reference's, each by rank."""
+    earlier_rows: set[int]
+    """Digests of the rows that the candidate got at earlier steps."""
+    batch_norms: frozenset[str]
+    was_equal: bool
+    """The two sides had the same bits at the step before."""
+    other_streams: bool
+    """The models draw random numbers, and their generators are in different states."""
+    random_advice: str
+    """Set if the sides could not draw the same random numbers from the start, so that no error proves a fault."""
+    one_substep: bool
+
+
+@dataclass(kw_only=True)
+class AnchoredPass:
+    """Both sides' backward passes from one state. The costly evidence is measured at most once, when first needed."""
+
+    step: int
+    terms: Terms
+    candidate: Snapshot
+    reference: Snapshot
+    gaps: Gaps
+    """Of the loss, the raw gradients, and the state that the forward passes change."""
+    origin: Snapshot
+    """The parameters and buffers with which the step began."""
+    same_bits: bool = False
+    """The reference, run just as it is written, gave the candidate's bits."""
+    previous: Snapshot | None = None
+    """Sketches of the candidate's gradients at the step before."""
+    clipping: Clipping | None = None
+    loss_scale: float = 1.0
+    """The loss scale at which the reference ran."""
+    reference_overflowed: bool = False
+    repeats_free_run: bool = False
+    """The reference ran on a copy of its state, and should give what the free-running reference gave from that."""
+    other_attributes: list[Key] = field(default_factory=list)
+    reruns: Experiments | None = None
+    job: JobNotes | None = None
+    job_twins: list[list[Trace]] = field(default_factory=list)
+    """The module traces of each twin job that has been run for this step."""
+
+    @functools.cached_property
+    def overflowed(self) -> bool:
+        return rules.overflowed(self.candidate.facts.may_overflow, self.gaps.candidate_finite, self.gaps)
+
+    def rerun(self, variation: Variation) -> Snapshot | None:
+        """None if the backend has no cheap reruns, or if the model cannot run that way."""
+        return self.reruns.backward(variation) if self.reruns else None
+
+    def rerun_traces(self, variation: Variation) -> list[Trace]:
+        return rerun.traces if (rerun := self.rerun(variation)) else []
+
+    @functools.cached_property
+    def other_input(self) -> OtherInput | None:
+        if self.job:
+            return inputs.other_model_input(*self.job.headers, self.job.earlier_rows)
+        return self.reruns.other_input() if self.reruns else None
+
+    @functools.cached_property
+    def uneven_tokens(self) -> tuple[str, float, float] | None:
+        return inputs.uneven_tokens(*self.job.headers) if self.job else None
+
+    @functools.cached_property
+    def modules(self) -> ModuleComparison:
+        traces = self.candidate.traces and (self.reference.traces or self.rerun_traces(Variation(trace=True)))
+        ordered = not self.job or inputs.same_order(*self.job.headers)
+        return ModuleComparison(self.candidate.traces, traces, self.terms, ordered)
+
+    @property
+    def same_forward(self) -> bool:
+        """Whether every module's output agrees. A job traces only the first sub-step, which says nothing of others."""
+        return (not self.job or self.job.one_substep) and self.modules.same_forward
+
+    @functools.cached_property
+    def same_loss_units(self) -> bool:
+        """Whether the losses can be compared. A recipe's always can, since paritylab itself weighs its microbatches."""
+        seen, expected = (side.facts.loss for side in (self.candidate, self.reference))
+        if not self.job or seen is None or not expected:
+            return not self.job
+        # A backward pass without a forward pass of its own, as in gradient caching, adds a value that is no loss.
+        passes = [sum(rank["backward_passes"] for rank in side) for side in self.job.headers]
+        call = next(iter(self.modules.seen["gradients"]), None)
+        if call is None or passes != [len(self.candidate.traces), len(self.reference.traces)]:
+            return False
+        norms = [np.linalg.norm(side["gradients"][call]) for side in (self.modules.seen, self.modules.expected)]
+        sides = self.terms.candidate, self.terms.reference
+        splits = [split for side in sides for split in (side.ranks, side.microbatches, side.total_microbatches)]
+        return rules.same_loss_units(seen / expected, float(norms[0] / norms[1]), splits)
+
+    @functools.cached_property
+    def twin_traces(self) -> list[list[Trace]]:
+        if not self.reruns:
+            return self.job_twins
+        # In half precision, half a unit is as far as rounding to that format moves a weight.
+        half, unit = self.terms.half_compute, EPSILON[self.terms.compute]
+        amount = 0.0 if half and self.same_forward else unit / 2 if half else unit
+        twins = (Variation(seed=2 * n, perturbation=amount, jitter=True, trace=True) for n in range(_TRACED_TWINS))
+        return list(map(self.rerun_traces, twins))
+
+    @functools.cached_property
+    def departed_outputs(self) -> list[Departure]:
+        unequal = self.modules.first_unequal() is not None
+        return list(self.modules.departures("outputs", self.twin_traces)) if unequal else []
+
+    @functools.cached_property
+    def stale_module(self) -> Call | None:
+        """The first module that differs at all, if its parameters of one step earlier give exactly its output."""
+        call = self.modules.first_unequal() if self.terms.half_compute else None
+        stale = call and self.modules.reproduces(self.rerun_traces(Variation(stale=call[0], trace=True)), call)
+        return call if stale else None
+
+
+@dataclass(kw_only=True)
+class AnchoredUpdate:
+    """Both sides' state after an optimizer step on the same gradients."""
+
+    candidate: Snapshot
+    reference: Snapshot
+    gaps: Gaps
+    origin: Snapshot
+    """The parameters and buffers with which the step began. Slopes are taken along the change from these."""
+    same_bits: bool = False
+    optimizer_before: Snapshot | None = None
+    """Sketches of the candidate's optimizer state as the step began."""
+    optimizer_anchored: bool = True
+    """The reference began with the candidate's optimizer state. A job keeps its own."""
+    passes_in_update: bool = False
+    """The optimizer ran further passes through a closure, as L-BFGS does. Those are not anchored."""
+    own_gradient_errors: Mapping[str, float] = field(default_factory=dict)
+    """If the reference updates by hand, it uses its own gradients. These are their largest errors so far."""
+    edited: Collection[Key] = ()
+    """Parameters that the forward pass itself changes, as an embedding's max_norm does."""

@@ -1,0 +1,44 @@
+"""The public names, which `paritylab` imports from here when one is first used."""
+
+from paritylab import engines, examples
+from paritylab._api.comparison import assert_parity, compare, start
+from paritylab._api.diffing import diff
+from paritylab._api.recording import record
+from paritylab._api.result import Result, load
+from paritylab._api.run import Run
+from paritylab._api.scripts import tape
+from paritylab._api.sweeping import sweep
+from paritylab._core.errors import FormatError, ParityError, RecipeError, RunError
+from paritylab._core.version import __version__
+from paritylab._notebook.entry import lab
+from paritylab._result.finding import Finding
+from paritylab._result.tolerance import Tolerance
+from paritylab.recipe import Hooks, Recipe, Resume
+from paritylab.script import Script
+
+__all__ = [
+    "Finding",
+    "FormatError",
+    "Hooks",
+    "ParityError",
+    "Recipe",
+    "RecipeError",
+    "Result",
+    "Resume",
+    "Run",
+    "RunError",
+    "Script",
+    "Tolerance",
+    "__version__",
+    "assert_parity",
+    "compare",
+    "diff",
+    "engines",
+    "examples",
+    "lab",
+    "load",
+    "record",
+    "start",
+    "sweep",
+    "tape",
+]

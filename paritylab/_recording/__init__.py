@@ -1,1 +1,0 @@
-"""The hooks inside a user's job, and recordings on disk."""

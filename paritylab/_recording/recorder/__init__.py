@@ -1,1 +1,0 @@
-"""Recording a training loop that paritylab does not run."""

@@ -1,0 +1,93 @@
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+PHASES = ("init", "input", "forward", "loss", "gradient", "optimizer", "parameter", "buffer", "tracked")
+
+
+def phase_order(phase: str) -> int:
+    return PHASES.index(phase) if phase in PHASES else len(PHASES)
+
+
+def place_named(phase: str, tensor: str) -> str:
+    return {
+        "init": f"the starting value of {tensor}",
+        "input": f"the input {tensor}",
+        "forward": f"the output of {tensor}",
+        "loss": "the loss",
+        "gradient": f"the gradient of {tensor}",
+        "optimizer": f"the optimizer's {tensor}",
+        "tracked": f"the tracked tensor {tensor}",
+    }.get(phase, f"the {phase} {tensor}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A place where the candidate left the reference, and what it looks like."""
+
+    step: int
+    """The first step that was wrong."""
+    phase: str
+    tensor: str
+    candidate_tensor: str | None = None
+    """The candidate's own name for it, where `convert` gave it another."""
+    rank: int | None = None
+    """The rank whose values are furthest off. None where the ranks cannot be told apart."""
+    error: float
+    """Relative to the reference's norm. Under a fixed tolerance, the atol that passing would need."""
+    limit: float
+    """The largest error that would have passed."""
+    signature: str = "unknown"
+    rule: str = ""
+    """The judge's rule that made this finding, such as "beyond_floor". Empty in a result that an old release saved."""
+    detected_at: int
+    """The step at which the evidence sufficed."""
+    cause: str = ""
+    advice: str = ""
+    module: str | None = None
+    """The module whose output departs although its inputs agree. For other faults, see `result.locate()`."""
+    ratio: float | None = None
+    other: str | None = None
+    """The tensor whose values this one holds."""
+    index: tuple[int, ...] | None = None
+    """The position of the worst element."""
+    rows: tuple[int, int] | None = None
+    """The first and last affected row, if the others agree."""
+    rank_errors: tuple[tuple[int, float], ...] = ()
+    """The error of each rank's replica or shard."""
+    effects: tuple[str, ...] = field(default=(), repr=False)
+    """Other tensors that departed with it or because of it, as 'phase: name'."""
+    error_map: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
+    """The absolute error over the tensor, as a matrix of block maxima."""
+    shape: tuple[int, ...] | None = field(default=None, repr=False)
+
+    @property
+    def series(self) -> tuple[str, str]:
+        return self.phase, self.tensor
+
+    @property
+    def where(self) -> str:
+        place = place_named(self.phase, self.tensor)
+        place += f" (the candidate's {self.candidate_tensor})" if self.candidate_tensor else ""
+        return f"step {self.step}, in {place}" + ("" if self.rank is None else f" on rank {self.rank}")
+
+    @property
+    def details(self) -> list[str]:
+        lines = [f"Error {self.error:.3g} against a limit of {self.limit:.3g}."]
+        if self.detected_at != self.step:
+            lines.append(f"The evidence sufficed at step {self.detected_at}.")
+        if self.index:
+            rows = f"; only rows {self.rows[0]} to {self.rows[1]} are affected" if self.rows else ""
+            rows = f"; only row {self.rows[0]} is affected" if self.rows and self.rows[0] == self.rows[1] else rows
+            lines.append(f"The worst element is {list(self.index)}{rows}.")
+        if self.effects:
+            lines.append(
+                f"{len(self.effects)} more tensor{'s' * (len(self.effects) > 1)} departed with it or after it."
+            )
+        return lines
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(textwrap.fill(str(self), 110))
+
+    def __str__(self) -> str:
+        return " ".join([f"At {self.where} ({self.signature}).", self.cause, *self.details, self.advice]).strip()

@@ -1,1 +1,0 @@
-"""Processes, placement, and the loop that compares two sides."""

@@ -1,1 +1,0 @@
-"""Comparing unchanged scripts: one leads onto a tape, and the other follows it."""

@@ -1,1 +1,0 @@
-"""What yields steps: a recipe on its ranks, the anchored reference, a recording."""

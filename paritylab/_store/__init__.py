@@ -1,0 +1,1 @@
+"""Recordings and tapes on disk. docs/formats.md describes both."""

@@ -1,0 +1,225 @@
+"""Reading a tape: the files of all ranks, as one run."""
+
+import functools
+import itertools
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paritylab._core.errors import FormatError
+from paritylab._core.keys import STATE, Key
+from paritylab._core.words import counted
+from paritylab._measure.trace import Trace
+from paritylab._store import entries, frames, sealing, traces
+from paritylab._store.entries import Entry
+from paritylab._store.headers import Header
+from paritylab._store.recording import Folders, NotThereYet, folder_paths
+
+Entries = dict[Key, list[Entry]]
+STOPPED, FINISHED, FAILED = "stopped", "finished", "failed"
+"""How a tape ends: paritylab stopped the job, the job ended by itself, or it broke off."""
+
+
+def index_files(folder: Path) -> list[Path]:
+    """In the folder, or in a folder for each node within it."""
+    return sorted(folder.glob(f"*{entries.SUFFIX}")) or sorted(folder.glob(f"*/*{entries.SUFFIX}"))
+
+
+class _Index:
+    """One rank's file, which may still be growing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.bytes_read = path, 0
+        self.header: Header = {}
+        self.end: Header = {}
+        self.lines: list[bytes] = []
+        self.steps: list[int] = []
+        self.networks: dict[str, list[str]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self.bytes_read)
+            # Stop at a half-written line: its rest may arrive at any moment, and would pass for a line.
+            for text in itertools.takewhile(lambda text: text.endswith(b"\n"), file):
+                self.bytes_read += len(text)
+                try:
+                    self._take(text, json.loads(text))
+                except (ValueError, KeyError, TypeError, AttributeError) as error:
+                    if isinstance(error, FormatError):
+                        raise
+                    raise FormatError(f"{self.path} is corrupt, or no tape. Copy the folder again.") from error
+
+    def _take(self, text: bytes, line: Header) -> None:
+        if not self.header:
+            if line["format"] != entries.FORMAT:
+                raise ValueError(line["format"])
+            if line["version"] > entries.VERSION:
+                raise FormatError(
+                    f"{self.path} has format version {line['version']}, and this paritylab reads up to "
+                    f"{entries.VERSION}. Upgrade it."
+                )
+            self.header = line | {"rank": int(line["rank"]), "world_size": int(line["world_size"])}
+        elif "end" in line:
+            self.end = line
+        elif self.header["version"] < 2 or not ("files" in line or "checksum" in line):
+            self.lines.append(text)
+            self.steps.append(int(line["step"]))
+            self.networks |= line["networks"]
+
+
+@dataclass
+class TapedSubStep:
+    headers: list[Header]
+    start: Entries
+    """Of the networks and optimizers that came into view, as they were before it."""
+    tensors: Entries
+    files: list[Path]
+
+    def traces(self) -> list[Trace]:
+        return [
+            trace
+            for header, file in zip(self.headers, self.files)
+            if (stored := header.get("traces"))
+            for trace in traces.decoded(stored["passes"], entries.read_tensor(file, stored["place"]))
+        ]
+
+
+class Tape:
+    """Returned by `paritylab.tape`, and by `paritylab.load` for a tape's folder."""
+
+    def __init__(self, folders: Folders, checked: bool = True) -> None:
+        """What is not `checked` was written a moment ago, and may still be growing. Its checksums are not verified."""
+        self.folders = [path.resolve() for path in folder_paths(folders)]
+        self.name, self._checked = os.pathsep.join(map(str, folder_paths(folders))), checked
+        indexes = [_Index(path) for folder in self.folders for path in self._files_in(folder)]
+        if checked:
+            sealing.verify(index.path for index in indexes if index.header.get("version") != 1)
+        found = {index.header["rank"]: index for index in indexes if index.header}
+        sizes = {index.header["world_size"] for index in found.values()}
+        if len(sizes) > 1 or len(found) < sum(bool(index.header) for index in indexes):
+            raise FormatError(f"{self.name} mixes the tapes of several runs. Give one run's folder.")
+        self.ranks: int = max(sizes, default=1)
+        if missing := [str(rank) for rank in range(self.ranks) if rank not in found]:
+            raise NotThereYet(
+                f"{self.name} lacks rank {', '.join(missing[:8])} of {self.ranks}. Give the folders of all nodes."
+            )
+        self._indexes = [found[rank] for rank in range(self.ranks)]
+        self.header = self._indexes[0].header
+        self.substep = functools.lru_cache(maxsize=8)(self._substep)
+
+    @staticmethod
+    def _files_in(folder: Path) -> list[Path]:
+        if found := index_files(folder):
+            return found
+        if any(folder.glob(f"*{frames.SUFFIX}")):
+            raise FormatError(f"{folder} is a recording, not a tape. Use `diff`, or record again with --tape.")
+        raise NotThereYet(f"There is no tape in {folder}. Make one with `paritylab record --tape FOLDER -- COMMAND`.")
+
+    def refresh(self) -> None:
+        for index in self._indexes:
+            index.refresh()
+
+    @property
+    def end(self) -> str | None:
+        """None while it is being written, or if the job was killed."""
+        ends = {index.end.get("end") for index in self._indexes}
+        return next(end for end in (FAILED, None, STOPPED, FINISHED) if end in ends)
+
+    @property
+    def stopped_before(self) -> list[str]:
+        """What ranks were about to do when they were stopped, such as "use the network"."""
+        return [action for index in self._indexes if (action := index.end.get("before"))]
+
+    @property
+    def remarks(self) -> list[str]:
+        return list(dict.fromkeys(remark for index in self._indexes for remark in index.end.get("remarks", ())))
+
+    @property
+    def substeps(self) -> int:
+        return min(len(index.lines) for index in self._indexes)
+
+    def substeps_of(self, step: int) -> range:
+        """Steps count from the tape's first."""
+        steps = self._indexes[0].steps[: self.substeps]
+        return range(first := steps.index(step), first + steps.count(step))
+
+    @property
+    def steps(self) -> int:
+        """The number that every rank finished. If steps take several turns, a tape that broke off may lack some."""
+        steps = self._indexes[0].steps[: self.substeps]
+        open_ended = len(set(steps)) < len(steps) and self.end not in (STOPPED, FINISHED)
+        return len(set(steps)) - open_ended
+
+    @property
+    def networks(self) -> dict[str, list[str]]:
+        """The names of each one's parameters, by the prefix that these were given."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for index in self._indexes:
+            for prefix, names in index.networks.items():
+                found[prefix] = list(dict.fromkeys([*found[prefix], *names]))
+        return dict(found)
+
+    @property
+    def about(self) -> dict[str, str]:
+        """Versions, flags and hardware, as rank 0 saw them."""
+        return dict(self.substep(0).headers[0]["about"])
+
+    def _substep(self, number: int) -> TapedSubStep:
+        substep = TapedSubStep([], {}, {}, [])
+        for rank, index in enumerate(self._indexes):
+            header, folder = json.loads(index.lines[number]), index.path.parent
+            substep.headers.append(header)
+            substep.files.append(entries.shared_file(folder, rank, number))
+            try:
+                for section, found in (("start", substep.start), ("tensors", substep.tensors)):
+                    for given in header.pop(section):
+                        entry = Entry.decoded(given, folder, rank, number, self._checked)
+                        found.setdefault(entry.key, []).append(entry)
+            except (ValueError, KeyError, TypeError) as error:
+                raise FormatError(f"{index.path} is corrupt ({error!r}). Copy the folder again.") from error
+        return substep
+
+    def before(self, number: int) -> Entries:
+        """The state with which a turn began."""
+        earlier = self.substep(number - 1).tensors if number else {}
+        return {key: own for key, own in earlier.items() if key.kind in STATE} | self.substep(number).start
+
+    def batches(self, stream: str, number: int) -> list[Path]:
+        name = f"batches/{stream}-{number:06d}-{{:05d}}.safetensors"
+        paths = (index.path.parent / name.format(rank) for rank, index in enumerate(self._indexes))
+        return [path for path in paths if path.exists()]
+
+    def __fspath__(self) -> str:
+        return os.pathsep.join(map(str, self.folders))
+
+    def __repr__(self) -> str:
+        return f"<Tape {self.name}: {counted(self.steps, 'step')} on {counted(self.ranks, 'rank')}>"
+
+
+def mark_failed(indexes: Iterable[Path]) -> None:
+    """A job that exits with an error status has closed its tape like any other."""
+    for path in indexes:
+        if (index := _Index(path)).header:
+            line: dict[str, Any] = {"end": FAILED, "remarks": index.end.get("remarks", [])}
+            with path.open("r+b") as file:
+                file.truncate(file.seek(index.bytes_read))  # it may have been killed in the middle of a line
+                file.write(json.dumps(line).encode() + b"\n")
+
+
+def seal_index(path: Path) -> None:
+    """Once the job has ended: put one rank's part of the tape under checksums."""
+    if not (index := _Index(path)).end:
+        mark_failed([path])
+    if not index.header:
+        return
+    folder, rank = path.parent, index.header["rank"]
+    files = list(folder.glob(f"batches/*-{rank:05d}.safetensors"))
+    for number, line in enumerate(map(json.loads, index.lines)):
+        own = [Entry.decoded(given, folder, rank, number, False) for given in line["start"] + line["tensors"]]
+        files += [entries.shared_file(folder, rank, number), *(entry.path for entry in own)]
+    sealing.seal(path, files)

@@ -1,0 +1,59 @@
+"""Waiting for recordings that are not there yet, or still grow."""
+
+import threading
+import time
+
+from paritylab._core.errors import FormatError
+from paritylab._core.words import counted
+from paritylab._store.recording import Folders, NotThereYet, Recording
+from paritylab._store.replacing import Held, outdated
+
+_POLL_SECONDS = 0.3
+_QUIET_SECONDS = 5
+"""A pause shorter than this is not worth a word."""
+
+
+class Waiter:
+    def __init__(self) -> None:
+        self.waiting = ""
+        """For what, in words."""
+        self._stopped = threading.Event()
+        self._held: dict[str, Held] = {}
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    @property
+    def replaced(self) -> str | None:
+        """The name of a recording that has been made again since it was opened, or is about to be."""
+        return next((name for name, held in list(self._held.items()) if held.replaced), None)
+
+    def check_unreplaced(self) -> None:
+        if name := self.replaced:
+            raise FormatError(f"{name} was recorded again while it was being read. Compare again.") from None
+
+    def open(self, folders: Folders) -> Recording:
+        while True:
+            try:
+                recording = Recording(folders)
+                if any(map(outdated, recording.paths)):
+                    raise NotThereYet(f"{recording.name} is being recorded again, and the new run has no step yet.")
+                self._held[recording.name], self.waiting = Held(recording.paths), ""
+                return recording
+            except (NotThereYet, FileNotFoundError) as error:
+                self.waiting = str(error)
+                if self._stopped.wait(_POLL_SECONDS):
+                    raise
+
+    def await_growth(self, recording: Recording) -> bool:
+        """Returns after a moment, with whether to go on."""
+        self.check_unreplaced()
+        quiet = time.time() - max(path.stat().st_mtime for path in recording.paths)
+        if quiet > _QUIET_SECONDS:
+            self.waiting = (
+                f"{recording.name} has {counted(recording.steps, 'step')}, and has not grown for {quiet:.0f} s. "
+                "If its job was killed, stop and judge those steps."
+            )
+        stopped = self._stopped.wait(_POLL_SECONDS)
+        self.check_unreplaced()
+        return not stopped
