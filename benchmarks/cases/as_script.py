@@ -9,13 +9,13 @@ from pathlib import Path
 
 from cases.forked import Forked, use_server
 from paritylab._api.scripts import launch_jobs, recipe_job
-from paritylab._api.settings import Settings
 from paritylab._backends.in_process.feed import Batches, Feed
 from paritylab._backends.in_process.recipe_side import RecipeSide
 from paritylab._backends.in_process.trainer import group_size
 from paritylab._backends.jobs.solo import SIDE, RecipeCommand, run_ranks
 from paritylab._core.world import World
 from paritylab._instrument.starting import start_taping
+from paritylab._launch.settings import Settings
 from paritylab._launch.worker import configured, join_group
 from paritylab._result import About
 from paritylab._sandbox.supervisor import enter
@@ -46,7 +46,7 @@ def _rank(job, rank, scratch):
             train(range(resumed.at))
             watcher = start_taping()
             side.save_and_load(resumed.at)
-        train(range(resumed.at if resumed else 0, job.steps + _SPARE_STEPS))
+        train(range(resumed.at if resumed else 0, job.settings.steps + _SPARE_STEPS))
         watcher.close()
 
 

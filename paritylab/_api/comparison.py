@@ -1,28 +1,26 @@
 """Starting a comparison: `compare`, `start` and `assert_parity`."""
 
+import dataclasses
 import os
-import sys
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from paritylab._api.code_generation import repeat_code
 from paritylab._api.investigating import RecipeInvestigator
-from paritylab._api.repeating import repeat_code
 from paritylab._api.result import Result
 from paritylab._api.run import Run
 from paritylab._api.scripts import Comparable, launch_scripts
-from paritylab._api.settings import FOR_SCRIPTS, Settings, is_job, usual_drift, usual_steps
-from paritylab._backends.in_process.converted import Convert
 from paritylab._backends.in_process.lockstep import compare_recipes
 from paritylab._core.environment import versions
 from paritylab._core.errors import RecipeError
 from paritylab._diagnose.differences import differing_fields, options_shown, shared_hooks, shared_split, title_of
 from paritylab._launch import torchrun
 from paritylab._launch.client import Workers
-from paritylab._launch.job import SIDES, Job
+from paritylab._launch.job import SIDES, new_job
 from paritylab._launch.placement import Placement, gpu_count, place
 from paritylab._launch.serialization import serialized, with_repeatable_data
+from paritylab._launch.settings import FOR_SCRIPTS, Convert, Settings, is_job, usual_drift, usual_steps
 from paritylab._result import About
 from paritylab._result.tolerance import Tolerance
 from paritylab.examples.faults import check_faults_are_reached
@@ -78,34 +76,16 @@ def launch(
         placement = torchrun.job_placement(placement.ranks, str(settings.device).lower(), gpu_count(), resumes)
     for recipe in both:
         check_runnable(recipe, placement.kind)
-    recipes = {side: recipe.replace(data=()) for side, recipe in zip(SIDES, both)}
-    sources = dict(
-        zip(SIDES, [reference.data] if candidate.data is reference.data else [reference.data, candidate.data])
-    )
-    job = Job(
-        main=compare_recipes,
-        recipes={side: serialized(recipe, side, vars(recipe)) for side, recipe in recipes.items()},
-        data={side: serialized(data, side, {"data": data}) for side, data in sources.items()},
+    job = dataclasses.replace(
+        new_job(compare_recipes, dict(zip(SIDES, both)), settings, placement),
         same_code=candidate.model is reference.model and candidate.loss is reference.loss,
         convert=settings.convert and serialized(settings.convert, "comparison", {"convert": settings.convert}),
-        same_start=settings.same_start,
-        drift=settings.drift,
-        steps=settings.steps,
-        tolerance=settings.tolerance,
-        stop_at_first=settings.stop_at_first,
-        deterministic=settings.deterministic,
-        placement=placement,
-        timeout=settings.timeout,
-        directory=str(Path.cwd()),
-        environment=dict(os.environ),
-        import_path=list(map(str, sys.path)),
-        caller=os.getpid(),
         reference_steps=reference_steps,
     )
     about = _about(reference, candidate, settings, placement, code)
     workers = torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job)
     investigator = RecipeInvestigator(job, reference, candidate, settings, launch)
-    return Run(workers, about, settings.tolerance, investigator.explain, investigator)
+    return Run(workers, about, settings.tolerance, investigator)
 
 
 def start(
@@ -128,22 +108,10 @@ def start(
     keep_files: str | os.PathLike[str] | None = None,
 ) -> Run:
     """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await."""
-    settings = Settings(
-        steps=usual_steps(reference, candidate) if steps is None else steps,
-        tolerance=tolerance,
-        device=device,
-        stop_at_first=stop_at_first,
-        deterministic=deterministic,
-        timeout=timeout,
-        drift=usual_drift(reference, candidate, tolerance) if drift is None else drift,
-        same_start=same_start,
-        convert=convert,
-        from_step=from_step,
-        dropout=dropout,
-        batches=batches,
-        precision=precision,
-        keep_files=keep_files,  # type: ignore[arg-type]
-    )
+    given = {name: value for name, value in locals().items() if name not in ("reference", "candidate")}
+    given["steps"] = usual_steps(reference, candidate) if steps is None else steps
+    given["drift"] = usual_drift(reference, candidate, tolerance) if drift is None else drift
+    settings = Settings(**given)
     check_faults_are_reached(candidate, settings.steps)
     return launch(reference, candidate, settings)
 

@@ -9,12 +9,11 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paritylab._api.repeating import repeat_code
-from paritylab._api.settings import Settings, is_job, usual_drift, usual_steps
-from paritylab._backends.in_process.converted import Convert
+from paritylab._api.code_generation import repeat_code
 from paritylab._core.errors import RecipeError
 from paritylab._core.options import Option, options_of
 from paritylab._diagnose.differences import like_for_like, with_options
+from paritylab._launch.settings import Convert, Settings, is_job, usual_drift, usual_steps
 from paritylab._result.tolerance import CHOICES, Tolerance
 from paritylab._store.tape import index_files
 from paritylab.engines.catalog import engine_classes, engine_named

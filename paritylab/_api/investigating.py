@@ -4,11 +4,10 @@ import dataclasses
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from paritylab._api.result import Result
 from paritylab._api.run import Run, Source, explained, keeping_latest, remember
-from paritylab._api.settings import Settings
 from paritylab._backends.in_process.inquiry import Inquiry
 from paritylab._core.errors import ParityError, RunError
 from paritylab._core.keys import CARRIED, Key, Kind
@@ -18,6 +17,7 @@ from paritylab._instrument.tracing.stack import definition
 from paritylab._launch import torchrun
 from paritylab._launch.client import Workers
 from paritylab._launch.job import Answered, Failed, Job
+from paritylab._launch.settings import Settings
 from paritylab._locate.capture import Capture
 from paritylab._locate.in_recipes import InPasses, InUpdate
 from paritylab._locate.inspecting import Inspecting
@@ -25,7 +25,7 @@ from paritylab._locate.naming import place_of_difference
 from paritylab._reproduce import reproducing
 from paritylab._reproduce.capturing import CapturingHistory
 from paritylab._reproduce.problem import Problem
-from paritylab._reproduce.reproducer import Reproducer
+from paritylab._reproduce.reproducing import Reproducer
 from paritylab._reproduce.shrinking import Compared, Shrinker
 from paritylab._result.finding import Finding
 from paritylab.recipe import Recipe
@@ -46,6 +46,7 @@ def answer_of(rerun: Source) -> Any:
 class RecipeInvestigator:
     """It reruns the job as it was sent, so later edits to a cell do not change what is looked at."""
 
+    explains: ClassVar[bool] = True
     job: Job
     reference: Recipe
     candidate: Recipe

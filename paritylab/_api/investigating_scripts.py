@@ -4,24 +4,25 @@ import dataclasses
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from paritylab._api.investigating import answer_of
-from paritylab._api.settings import Settings
-from paritylab._backends.jobs.pairing import Asked, Given
+from paritylab._api.result import NO_RECIPES, Result
+from paritylab._backends.jobs.pairing import Given
 from paritylab._core.errors import ParityError
 from paritylab._core.formats import EPSILON
 from paritylab._core.keys import GRADIENTS, Key, Kind
 from paritylab._core.site import Place
 from paritylab._diagnose.dropout import is_about_dropout
+from paritylab._diagnose.explaining import Explanation
 from paritylab._instrument.taping.plan import Probe
-from paritylab._launch.job_runner import RunOptions
+from paritylab._launch.settings import Settings
 from paritylab._locate.capture import Capture
 from paritylab._locate.in_jobs import Rerun
 from paritylab._locate.naming import place_of_difference
 from paritylab._reproduce import of_comparison, reproducing
 from paritylab._reproduce.program import Program
-from paritylab._reproduce.reproducer import Reproducer
+from paritylab._reproduce.reproducing import Reproducer
 from paritylab._result.finding import Finding
 from paritylab._store.tape import Tape
 from paritylab.script import Script
@@ -34,12 +35,11 @@ _UNSHRUNK = (
 
 @dataclasses.dataclass
 class ScriptInvestigator:
+    explains: ClassVar[bool] = False
     sides: dict[str, Any]
     """As the user gave them."""
     given: dict[str, Given]
-    asked: Asked
     settings: Settings
-    options: RunOptions
     directory: Path = dataclasses.field(default_factory=Path.cwd)
 
     def _rerun(self, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
@@ -47,7 +47,7 @@ class ScriptInvestigator:
             twice = "; the reference twice" * probe.get("replays", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
-        return answer_of(Rerun(self.given, self.asked, self.options, step, asked, answer))
+        return answer_of(Rerun(self.given, self.settings, step, asked, answer))
 
     def _check_runs(self, what: str, *sides: str) -> None:
         if taped := [side for side in sides if isinstance(self.given[side], Tape)]:
@@ -55,6 +55,9 @@ class ScriptInvestigator:
                 f"{what} takes a run of the {taped[0]}'s code, and a tape holds only its weights and gradients. "
                 "Compare again with the script that made the tape."
             )
+
+    def explain(self, result: Result) -> Explanation:
+        raise ParityError(NO_RECIPES)
 
     def inspect(self, step: int, key: Key, least_error: float) -> Capture:
         if key.kind is Kind.OPTIMIZER:
@@ -64,7 +67,7 @@ class ScriptInvestigator:
             )
         if key.kind in (Kind.OUTPUT, Kind.INPUT):
             self._check_runs(f"Inspecting an {key.kind.value}", *self.given)
-        step = max(step, self.asked.from_step)
+        step = max(step, self.settings.from_step)
         return self._rerun(step, key, lambda rerun: rerun.capture(least_error), traces=key.kind is Kind.OUTPUT)
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place:

@@ -10,8 +10,7 @@ from torch import nn
 
 from paritylab._core.errors import RecipeError
 from paritylab._core.options import options_of
-from paritylab._instrument.recorder import Recorder
-from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._instrument.recorder import Recorder, RecordingOptions
 
 
 def record(

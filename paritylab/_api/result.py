@@ -4,11 +4,10 @@ import dataclasses
 import functools
 import os
 import pathlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from paritylab._api.code_generation import judged_again
 from paritylab._api.inspection import Inspection
-from paritylab._api.repeating import judged_again
 from paritylab._api.site import Site
 from paritylab._core.errors import ParityError
 from paritylab._core.keys import Key
@@ -16,7 +15,7 @@ from paritylab._core.site import Place
 from paritylab._diagnose.explaining import Explanation
 from paritylab._locate.capture import Capture
 from paritylab._reproduce import checking
-from paritylab._reproduce.reproducer import Reproducer
+from paritylab._reproduce.reproducing import Reproducer
 from paritylab._result import About, Outcome, choosing, storage
 from paritylab._result.finding import Finding, place_named
 from paritylab._result.log import Log
@@ -29,10 +28,19 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Path = str | os.PathLike[str]
+NO_RECIPES = (
+    "explain() reruns the recipes, which scripts, recordings and loaded results lack. Use compare on two recipes, or "
+    "change one of a script's flags at a time."
+)
 
 
 class Investigator(Protocol):
-    """Reruns a comparison."""
+    """Reruns a comparison. Each method serves the method of `Result` that has its name, or `write_reproducer`."""
+
+    explains: ClassVar[bool]
+    """Whether there are options that `explain` can switch back."""
+
+    def explain(self, result: "Result") -> Explanation: ...
 
     def inspect(self, step: int, key: Key, least_error: float) -> Capture: ...
 
@@ -50,11 +58,10 @@ class Result(Outcome):
         about: About,
         tolerance: str | Tolerance,
         unfinished: str = "",
-        explainer: Callable[["Result"], Explanation] | None = None,
         investigator: Investigator | None = None,
     ) -> None:
         super().__init__(log, about, tolerance, unfinished)
-        self._explainer, self._investigator = explainer, investigator
+        self._investigator = investigator
         self._sites: dict[Finding, Site] = {}
 
     def with_tolerance(self, tolerance: str | Tolerance) -> "Result":
@@ -62,7 +69,7 @@ class Result(Outcome):
         about, tolerance = self._about, checked_tolerance(tolerance)
         if tolerance != self.tolerance:
             about = dataclasses.replace(about, code=judged_again(about.code, tolerance))
-        result = Result(self._log, about, tolerance, self._unfinished, self._explainer, self._investigator)
+        result = Result(self._log, about, tolerance, self._unfinished, self._investigator)
         result._sites = self._sites
         return result
 
@@ -70,12 +77,9 @@ class Result(Outcome):
         """Rerun with the differing options switched back, and return the smallest set that still diverges."""
         if self.first is None:
             raise ParityError(f"There is no divergence to explain. {self.summary}")
-        if self._explainer is None:
-            raise ParityError(
-                "explain() reruns the recipes, which scripts, recordings and loaded results lack. Use compare on two "
-                "recipes, or change one of a script's flags at a time."
-            )
-        return self._explainer(self)
+        if self._investigator is None:
+            raise ParityError(NO_RECIPES)
+        return self._investigator.explain(self)
 
     def _rerunner(self, method: str) -> Investigator:
         if self._investigator is None:

@@ -11,11 +11,10 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
-from paritylab._api.progress_bar import progress_bar
 from paritylab._api.result import Result
 from paritylab._core.errors import RunError
 from paritylab._core.words import counted
-from paritylab._launch.job import Announced, Busy, Event, Failed, Logged, Printed, Ready, Stepped, Warned
+from paritylab._launch.job import Event, Failed, Ready, Said, Stepped
 from paritylab._result import About
 from paritylab._result.log import Log
 from paritylab._result.tolerance import Tolerance, smallest_atol, stored_rtols
@@ -23,6 +22,29 @@ from paritylab._result.tolerance import Tolerance, smallest_atol, stored_rtols
 _KEPT_OUTPUT = 20_000
 _latest: list[Callable[[], Any]] = []
 _shown_warnings: dict[Any, Any] = {}
+
+
+class _Display:
+    """A file for tqdm that shows the last line written to it."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        if text.strip("\r"):
+            self._handle.update({"text/plain": text.strip()}, raw=True)
+
+
+def progress_bar(shown: bool, **options: Any) -> Any:
+    from tqdm import tqdm
+
+    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
+    file = _Display() if shown and hasattr(shell, "kernel") else None
+    return tqdm(leave=False, disable=not shown, file=file, **options)
 
 
 def remember(result: Callable[[], Any]) -> None:
@@ -63,18 +85,10 @@ class Run:
     """Returned by `start`. `await run` and `run.wait()` give the result."""
 
     def __init__(
-        self,
-        source: Source,
-        about: About,
-        tolerance: str | Tolerance,
-        explainer: Any = None,
-        investigator: Any = None,
-        *,
-        kept: bool = True,
+        self, source: Source, about: About, tolerance: str | Tolerance, investigator: Any = None, kept: bool = True
     ) -> None:
-        """The result of one that is `kept` is what the magics default to."""
-        self._source, self._about, self._tolerance, self._explainer = source, about, tolerance, explainer
-        self._investigator = investigator
+        """If the run is `kept`, the magics default to its result."""
+        self._source, self._about, self._tolerance, self._investigator = source, about, tolerance, investigator
         self._log = Log(stored_rtols(tolerance), smallest_atol(tolerance))
         self._reference_steps: list[bytes] = []
         self._watchers: list[Callable[[Run], object]] = []
@@ -128,7 +142,7 @@ class Run:
         done, asked = len(log.losses), self._about.steps
         extent = f"{done} of {counted(asked, 'step')}" if done < asked else counted(done, "step")
         unfinished = f"the run {how} after {extent}" if state != "finished" else ""
-        return Result(log, self._about, self._tolerance, unfinished, self._explainer, self._investigator)
+        return Result(log, self._about, self._tolerance, unfinished, self._investigator)
 
     def watch(self, callback: Callable[["Run"], object]) -> None:
         """Call `callback(run)` now, and from a background thread after each step and at the end."""
@@ -206,21 +220,25 @@ class Run:
                 self._watchers.remove(watcher)
                 traceback.print_exc()
 
-    def _take(self, event: Event) -> None:
-        if isinstance(event, Printed):
-            self._printed = (self._printed + event.text)[-_KEPT_OUTPUT:]
-            sys.stdout.write(event.text)
-        elif isinstance(event, Announced):
-            self._announced = event.text
-            print(f"\rparitylab: {event.text}", file=sys.stderr)
-        elif isinstance(event, Busy):
-            self._activity = event.activity
+    def _hear(self, kind: str, text: str) -> None:
+        if kind == "output":
+            self._printed = (self._printed + text)[-_KEPT_OUTPUT:]
+            sys.stdout.write(text)
+        elif kind == "announcement":
+            self._announced = text
+            print(f"\rparitylab: {text}", file=sys.stderr)
+        elif kind == "activity":
+            self._activity = text
             self._notify()
-        elif isinstance(event, Logged):
-            logging.getLogger("paritylab").info("%s", event.text)
-        elif isinstance(event, Warned):
+        elif kind == "log":
+            logging.getLogger("paritylab").info("%s", text)
+        else:
             with contextlib.suppress(Warning):  # a filter that raises must not end the run
-                warnings.warn_explicit(event.text, UserWarning, "paritylab worker", 0, registry=_shown_warnings)
+                warnings.warn_explicit(text, UserWarning, "paritylab worker", 0, registry=_shown_warnings)
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Said):
+            self._hear(event.kind, event.text)
         elif isinstance(event, Failed):
             self._end("failed", explained(event))
         elif isinstance(event, Ready):

@@ -10,8 +10,8 @@ from typing import Any
 from paritylab._api import flags
 from paritylab._api.comparison import start
 from paritylab._api.run import Run
-from paritylab._api.settings import FOR_SCRIPTS, Settings
 from paritylab._core.options import options_of
+from paritylab._launch.settings import FOR_SCRIPTS, Settings
 from paritylab.recipe import Recipe
 from paritylab.script import Script
 

@@ -1,25 +1,24 @@
 """Comparisons in which a side is a script or a tape, and `paritylab.tape`."""
 
+import dataclasses
 import os
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
 from paritylab._api.investigating_scripts import ScriptInvestigator
 from paritylab._api.run import Run
-from paritylab._api.settings import Settings
 from paritylab._backends.jobs import solo
-from paritylab._backends.jobs.comparing import Judging, ScriptComparison
-from paritylab._backends.jobs.pairing import Asked, Given
+from paritylab._backends.jobs.comparing import ScriptComparison
+from paritylab._backends.jobs.pairing import Given
 from paritylab._backends.jobs.taping import Taping
 from paritylab._core.errors import RecipeError
 from paritylab._core.secrets import redacted, secrets_in
-from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Command, Launcher
-from paritylab._launch.job import SIDES, Job
+from paritylab._launch.job import SIDES, Job, new_job
 from paritylab._launch.placement import gpu_count, place
-from paritylab._launch.serialization import serialized, with_repeatable_data
+from paritylab._launch.serialization import with_repeatable_data
+from paritylab._launch.settings import Settings
 from paritylab._result import About
 from paritylab._store.tape import Tape
 from paritylab.recipe import Recipe, check_runnable, stand_ins
@@ -33,19 +32,7 @@ def recipe_job(recipe: Recipe, side: str, settings: Settings) -> Job:
     (recipe,) = with_repeatable_data((recipe,), settings.steps)
     placement = place((recipe,), settings.device, gpu_count())
     check_runnable(recipe, placement.kind)
-    return Job(
-        main=solo.train_alone,
-        recipes={solo.SIDE: serialized(recipe.replace(data=()), side, vars(recipe))},
-        data={solo.SIDE: serialized(recipe.data, side, {"data": recipe.data})},
-        steps=settings.steps,
-        deterministic=settings.deterministic,
-        placement=placement,
-        timeout=settings.timeout,
-        directory=str(Path.cwd()),
-        environment=dict(os.environ),
-        import_path=list(map(str, sys.path)),
-        caller=os.getpid(),
-    )
+    return new_job(solo.train_alone, {solo.SIDE: recipe}, settings, placement, side)
 
 
 def _launcher(given: Any, side: str, settings: Settings) -> Launcher:
@@ -94,15 +81,8 @@ def _title(given: Any) -> str:
 
 
 def launch_jobs(sides: dict[str, Any], given: dict[str, Given], about: About, settings: Settings) -> Run:
-    names = ("steps", "from_step", "dropout", "batches", "precision", "same_start")
-    asked = Asked(**{name: getattr(settings, name) for name in names})
-    judging = Judging(
-        tolerance=settings.tolerance,
-        drift=settings.drift,
-        stop_at_first=settings.stop_at_first,
-    )
-    investigator = ScriptInvestigator(sides, given, asked, settings, options := settings.run_options())
-    return Run(ScriptComparison(given, asked, judging, options), about, settings.tolerance, None, investigator)
+    investigator = ScriptInvestigator(sides, given, dataclasses.replace(settings, keep_files=settings.kept_files))
+    return Run(ScriptComparison(given, settings), about, settings.tolerance, investigator)
 
 
 def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str) -> Run:
@@ -126,20 +106,7 @@ def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str
 
 
 def start_tape(source: Any, folder: str | os.PathLike[str], overwrite: bool, settings: Settings) -> Run:
-    plan = Plan(
-        folder="",
-        steps=settings.steps,
-        skip=settings.from_step,
-        without_dropout=settings.dropout != "keep",
-        batches=settings.batches == "taped",
-    )
-    taping = Taping(
-        _launcher(source, "source", settings),
-        Path(folder).expanduser().resolve(),
-        plan,
-        overwrite,
-        settings.run_options(),
-    )
+    taping = Taping(_launcher(source, "source", settings), Path(folder).expanduser().resolve(), overwrite, settings)
     return Run(taping, About(), "auto", kept=False)
 
 

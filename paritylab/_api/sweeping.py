@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from paritylab._api.comparison import check_recipes, launch
-from paritylab._api.progress_bar import progress_bar
 from paritylab._api.result import Path, Result
-from paritylab._api.run import remember
-from paritylab._api.settings import Settings
+from paritylab._api.run import progress_bar, remember
 from paritylab._core.errors import ParityError, RecipeError, RunError
 from paritylab._core.words import counted
 from paritylab._diagnose.differences import differing_fields, shown, with_options
 from paritylab._launch.placement import gpu_count, place
+from paritylab._launch.settings import Settings
 from paritylab._result.tolerance import Tolerance
 from paritylab._views import report, sweep_text, text
 from paritylab.examples.faults import check_faults_are_reached

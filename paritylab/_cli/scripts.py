@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from paritylab._api.script_flags import add_settings, flagged_settings
 from paritylab._api.scripts import start_tape
-from paritylab._api.settings import Settings
 from paritylab._core.errors import RecipeError
 from paritylab._core.options import options_of
-from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._instrument.recorder import RecordingOptions
+from paritylab._launch.settings import Settings
 from paritylab.script import Script
 
 _FOR_TAPES = ("from_step", "dropout", "batches", "timeout", "keep_files")

@@ -16,13 +16,11 @@ from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.folding import Rule, Stage
 from paritylab._diagnose.jobs import explain_pass
 from paritylab._judge import policy
-from paritylab._judge.blindness import Blindness
+from paritylab._judge.history import Blindness, SlopeHistory
 from paritylab._judge.reasons import Doubt, Reason
 from paritylab._judge.rule import Ruling
 from paritylab._judge.rules import backward as rules
-from paritylab._judge.slopes import SlopeHistory
-from paritylab._measure.anchored import AnchoredPass
-from paritylab._measure.experiments import Variation
+from paritylab._measure.anchored import AnchoredPass, Variation
 from paritylab._result.finding import Finding
 
 

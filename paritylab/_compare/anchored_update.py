@@ -17,7 +17,7 @@ from paritylab._judge import policy, state_floors
 from paritylab._judge.reasons import Reason
 from paritylab._judge.rule import Ruling
 from paritylab._judge.rules import state as rules
-from paritylab._judge.rules.settings import differing_settings
+from paritylab._judge.rules.state import differing_settings
 from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping
 from paritylab._measure.derived import sketched
 from paritylab._measure.snapshot import Snapshot

@@ -10,8 +10,7 @@ from paritylab._compare.state import StepContext
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Key
 from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate
-from paritylab._measure.experiments import Variation
+from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Variation
 from paritylab._measure.snapshot import Snapshot
 
 Attributes = dict[Key, bool]

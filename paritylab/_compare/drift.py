@@ -11,10 +11,9 @@ from paritylab._core.formats import EPSILON, coarsest
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import GRADIENTS, Key, Kind
 from paritylab._core.world import World
-from paritylab._diagnose.describe import plain_finding
+from paritylab._diagnose.describe import input_finding, plain_finding, uneven_signature
 from paritylab._diagnose.drift import explain_drift
 from paritylab._diagnose.folding import Rule
-from paritylab._diagnose.inputs import input_finding, uneven_signature
 from paritylab._judge import drift_floors
 from paritylab._judge.reasons import Doubt, Reason
 from paritylab._judge.rule import Ruling
@@ -22,8 +21,7 @@ from paritylab._judge.rules import drift as rules
 from paritylab._judge.rules import inputs
 from paritylab._judge.rules.backward import loss_reported_differently, one_sided
 from paritylab._judge.rules.inputs import Header, OtherInput
-from paritylab._judge.rules.settings import differing_settings
-from paritylab._judge.rules.state import update_beyond_floor
+from paritylab._judge.rules.state import differing_settings, update_beyond_floor
 from paritylab._judge.terms import Terms
 from paritylab._measure.derived import as_the_optimizer_sees, sketched
 from paritylab._measure.measuring import Meter

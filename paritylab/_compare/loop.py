@@ -22,7 +22,7 @@ from paritylab._core.words import listed
 from paritylab._judge.policy import SAME_SETTING
 from paritylab._judge.reasons import Reason
 from paritylab._judge.rules import runs
-from paritylab._judge.rules.settings import differing_settings
+from paritylab._judge.rules.state import differing_settings
 from paritylab._judge.terms import Terms
 from paritylab._measure.derived import as_the_optimizer_sees, sampled
 from paritylab._measure.snapshot import Facts, Snapshot

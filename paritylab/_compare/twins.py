@@ -26,9 +26,8 @@ from paritylab._judge.reasons import Reason
 from paritylab._judge.rule import Floors
 from paritylab._judge.rules import backward as rules
 from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass
+from paritylab._measure.anchored import AnchoredPass, Variation
 from paritylab._measure.derived import sketched
-from paritylab._measure.experiments import Variation
 from paritylab._measure.snapshot import Snapshot
 from paritylab._result.finding import Finding
 

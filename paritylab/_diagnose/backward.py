@@ -10,15 +10,13 @@ from torch import Tensor
 
 from paritylab._core.keys import LOSS, Key, Kind
 from paritylab._core.words import listed
-from paritylab._diagnose.describe import describe
+from paritylab._diagnose.describe import describe, input_finding
 from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
-from paritylab._diagnose.inputs import input_finding
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import matching_factors, ratio_signature, signature_of
 from paritylab._diagnose.state import carried_signature, per_rank_signature
-from paritylab._measure.anchored import AnchoredPass
+from paritylab._measure.anchored import AnchoredPass, Variation
 from paritylab._measure.derived import sketched
-from paritylab._measure.experiments import Variation
 from paritylab._measure.measuring import Meter
 from paritylab._measure.modules import Call, Departure, ModuleComparison
 from paritylab._measure.sums import distance

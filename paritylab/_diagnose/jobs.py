@@ -9,10 +9,9 @@ import torch
 from paritylab._core.formats import EPSILON
 from paritylab._core.keys import Key, Kind
 from paritylab._diagnose.backward import BackwardDiagnosis
-from paritylab._diagnose.describe import describe
+from paritylab._diagnose.describe import describe, input_finding, uneven_signature
 from paritylab._diagnose.dropout import TRAIN_AGAIN
 from paritylab._diagnose.evidence import Evidence
-from paritylab._diagnose.inputs import input_finding, uneven_signature
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._measure.anchored import AnchoredPass, JobNotes
 from paritylab._measure.modules import Departure

@@ -8,7 +8,7 @@ from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import Pattern, Signature
 from paritylab._diagnose.signatures import signature_of
 from paritylab._judge.policy import SAME_SETTING
-from paritylab._judge.rules.settings import Settings
+from paritylab._judge.rules.state import Settings
 from paritylab._measure.sums import distance, norm, vectors
 from paritylab._result.finding import Finding
 

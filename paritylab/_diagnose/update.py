@@ -10,7 +10,7 @@ from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import signature_of
 from paritylab._diagnose.state import per_rank_signature, state_order, state_signature, unheld_signature
-from paritylab._judge.rules.settings import Settings
+from paritylab._judge.rules.state import Settings
 from paritylab._judge.terms import Terms
 from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate
 from paritylab._measure.derived import sketched

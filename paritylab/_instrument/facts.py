@@ -18,7 +18,7 @@ from paritylab._state.names import is_a
 from paritylab._state.optimizers import members_of
 
 _LIBRARIES = ("accelerate", "deepspeed", "fairscale", "lightning", "peft", "transformers")
-_WRAPPERS = (
+WRAPPERS = (
     "DistributedDataParallel",
     "FSDPModule",
     "FullyShardedDataParallel",
@@ -39,7 +39,7 @@ def describe_job(networks: Sequence[Network], reader: StateReader, first: FirstS
     # Offloaded weights lie on the host, whatever computes with them.
     devices = [*first.loss_devices, *(slot.value.values.device for slot in slots[:1])]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    wrappers = [name for name in _WRAPPERS if any(is_a(module, name) for module in modules)]
+    wrappers = [name for name in WRAPPERS if any(is_a(module, name) for module in modules)]
     pairs = list(zip(members_of(reader.optimizer), members_of(reader.local_optimizer)))
     wrappers += [type(outer).__name__ for outer, inner in pairs if outer is not inner]
     # Another network, such as a frozen teacher, may be kept in a coarser format than what is trained.

@@ -1,19 +1,50 @@
 """What the first step shows of a job: its number formats, its dropout, and whether rounding can flip a branch."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from paritylab._core.formats import coarsest
 from paritylab._core.precision import format_of
 from paritylab._core.torch_private import DropoutBase, saved_tensors
-from paritylab._measure.smoothness import is_smooth, nodes_behind
 from paritylab._state.names import is_a
 
+# Autograd nodes whose gradients are continuous. Anything else, a custom or compiled function included, may flip.
+_SMOOTH = re.compile(
+    "(torch::autograd::)?(AccumulateGrad|CopyBackwards|("
+    "Add|Addcmul|Div|Mul|Neg|Pow|Reciprocal|Rsqrt|Rsub|Sqrt|Sub|Cos|Sin|Erf|Exp|Log|Log1P|"
+    "Addmm|Addmv|Baddbmm|Bmm|Dot|Linear|Mm|Mv|Convolution|Embedding|MkldnnRnnLayer|ScaledDotProduct[A-Za-z]*|"
+    "Gelu|Glu|LogSigmoid|Mish|Sigmoid|Silu|Softplus|Tanh|(Log|Safe)?Softmax|Logsumexp|NativeDropout|"
+    "(Cudnn|Native)(Batch|Group|Layer)Norm(Legit)?|FusedRmsNorm|(Adaptive)?AvgPool[23]D|Cumsum|Mean|Sum|Var|"
+    "BinaryCrossEntropyWithLogits|HuberLoss|MseLoss|NllLoss(2D)?|SmoothL1Loss|"
+    "Alias|AsStrided|Cat|Clone|ConstantPadNd|Expand|Flip|MaskedFill|Permute|Repeat|ReshapeAlias|Roll|Select|Slice|"
+    "(Unsafe)?Split(WithSizes)?|Squeeze|Stack|T|ToCopy|Transpose|Unbind|Unsqueeze|(Unsafe)?View|"
+    "BackwardHookFunction|RegisterPostBackwardFunction|_DDPSink|_FromTorchTensor|_ToTorchTensor|Redistribute"
+    r")Backward\d*)"
+)
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
+
+def nodes_behind(root: Tensor | None) -> Iterator[Node]:
+    """The autograd graph that leads to `root`."""
+    waiting = [] if root is None or root.grad_fn is None else [root.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        news = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+        seen |= news
+        waiting += news
+
+
+def is_smooth(root: Tensor | None) -> bool:
+    if root is None or root.grad_fn is None:
+        return False
+    return all(_SMOOTH.fullmatch(node.name()) for node in nodes_behind(root))
 
 
 def _weights(module: nn.Module) -> list[Tensor]:

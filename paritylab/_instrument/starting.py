@@ -11,18 +11,16 @@ from pathlib import Path
 from paritylab._instrument.action import Action
 from paritylab._instrument.hooks import attach
 from paritylab._instrument.observer import Observer
-from paritylab._instrument.recorder import Recorder
-from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._instrument.recorder import Recorder, RecordingOptions
 from paritylab._instrument.taping.batches import StoreBatches, TakeBatches
 from paritylab._instrument.taping.dropout_notes import DropoutNotes
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.module_traces import ModuleTraces
 from paritylab._instrument.taping.plan import VARIABLE, Plan
-from paritylab._instrument.taping.precision_override import PrecisionOverride
+from paritylab._instrument.taping.precision_override import Perturbation, PrecisionOverride
 from paritylab._instrument.taping.probing import Probing
 from paritylab._instrument.taping.seeding import Seeds
 from paritylab._instrument.taping.stopping import Stopping
-from paritylab._instrument.taping.twin import Perturbation
 from paritylab._instrument.taping.writer import FindNetworks, TapeWriter
 from paritylab._store.tape_files import TapeFiles
 

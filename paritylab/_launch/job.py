@@ -1,13 +1,17 @@
 """What the caller's process sends to the workers, and the events that come back."""
 
+import os
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from paritylab._core.world import World
 from paritylab._launch.placement import Placement
+from paritylab._launch.serialization import serialized
+from paritylab._launch.settings import Settings
 from paritylab._result.log import StepRecord
-from paritylab._result.tolerance import Tolerance
+from paritylab.recipe import Recipe
 
 SIDES = ("reference", "candidate")
 
@@ -23,23 +27,32 @@ class Job:
     same_code: bool = True
     """Both have the same model and loss, which then need not be tried in fp64."""
     convert: bytes | None = None
-    same_start: bool = False
-    drift: bool = True
-    steps: int
-    tolerance: str | Tolerance = "auto"
-    stop_at_first: bool = False
-    deterministic: bool
+    settings: Settings
+    """Without `convert`, which only cloudpickle can send."""
     placement: Placement
-    timeout: float
-    directory: str
-    environment: dict[str, str]
-    import_path: list[str]
-    caller: int
+    directory: str = field(default_factory=os.getcwd)
+    environment: dict[str, str] = field(default_factory=os.environ.copy)
+    import_path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
+    caller: int = field(default_factory=os.getpid)
     """The process id of the caller."""
     reference_steps: list[bytes] | None = None
     """The reference's steps from an earlier run. An empty list asks for them."""
     inquiry: bytes | None = None
     """A pickled `Inquiry`, whose answer is the run's only event."""
+
+
+def new_job(main: Any, sides: dict[str, Recipe], settings: Settings, placement: Placement, label: str = "") -> Job:
+    """`label` is what errors call the one recipe, if that is not its key in `sides`."""
+    first, *_ = sides.values()
+    own_data = {side: each.data for side, each in sides.items() if side != "candidate" or each.data is not first.data}
+    bare = {side: recipe.replace(data=()) for side, recipe in sides.items()}
+    return Job(
+        main=main,
+        recipes={side: serialized(recipe, label or side, vars(recipe)) for side, recipe in bare.items()},
+        data={side: serialized(data, label or side, {"data": data}) for side, data in own_data.items()},
+        settings=replace(settings, convert=None),
+        placement=placement,
+    )
 
 
 @dataclass(frozen=True)
@@ -62,31 +75,9 @@ class Answered:
 
 
 @dataclass(frozen=True)
-class Busy:
-    activity: str
-    """Which job is running, and how far it is."""
-
-
-@dataclass(frozen=True)
-class Announced:
-    text: str
-    """What is about to be run."""
-
-
-@dataclass(frozen=True)
-class Printed:
-    text: str
-
-
-@dataclass(frozen=True)
-class Logged:
-    """A worker's message for the caller's `logging`."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Warned:
+class Said:
+    kind: Literal["activity", "announcement", "output", "log", "warning"]
+    """Which job is running, what is about to be run, what a worker printed, or what it logged or warned of."""
     text: str
 
 
@@ -98,4 +89,18 @@ class Failed:
     exception: str = ""
 
 
-Event = Ready | Stepped | Answered | Busy | Announced | Printed | Logged | Warned | Failed
+Event = Ready | Stepped | Answered | Said | Failed
+
+
+class Gate:
+    """Holds a run back between steps while the user has paused it."""
+
+    def __init__(self) -> None:
+        self._paused, self._single_steps = False, 0
+
+    def wait(self, has_command: Callable[[], bool], next_command: Callable[[], str]) -> None:
+        """`next_command` blocks until there is a "pause", "step" or "resume"."""
+        while has_command() or (self._paused and not self._single_steps):
+            self._paused = (command := next_command()) != "resume"
+            self._single_steps = self._single_steps + 1 if command == "step" else 0
+        self._single_steps = max(self._single_steps - 1, 0)

@@ -14,24 +14,15 @@ from pathlib import Path
 from paritylab._core.errors import ParityError
 from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Launcher
-from paritylab._launch.job import Busy, Event, Failed
-from paritylab._launch.kept import KeptRuns
+from paritylab._launch.job import Event, Failed, Gate, Said
 from paritylab._launch.processes import JobRun, RunRecord
+from paritylab._launch.settings import Settings
 from paritylab._launch.workspace import Workspace
 from paritylab._store.tape import Tape
 
 logger = logging.getLogger("paritylab")
 
-Runnable = Launcher | KeptRuns
 _POLL_SECONDS = 0.05
-
-
-@dataclasses.dataclass(frozen=True)
-class RunOptions:
-    """What holds for every run of a job."""
-
-    timeout: float
-    keep_files: str | None = None
 
 
 class Stopped(Exception):
@@ -41,11 +32,11 @@ class Stopped(Exception):
 class JobRunner:
     """A source of events for a Run. A subclass's `work` runs in a thread, and starts jobs as it needs them."""
 
-    def __init__(self, options: RunOptions) -> None:
-        self._options = options
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._kept_files = settings, settings.kept_files
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._stopped, self._paused, self._single_steps = threading.Event(), False, 0
+        self._stopped, self._gate = threading.Event(), Gate()
         self._thread = threading.Thread(target=self._run, name="paritylab jobs", daemon=True)
         self._running: JobRun | None = None
         self._activity = ""
@@ -74,7 +65,7 @@ class JobRunner:
     def _run(self) -> None:
         atexit.register(self.stop)
         try:
-            with Workspace(self._options.keep_files) as self._workspace:
+            with Workspace(self._kept_files) as self._workspace:
                 try:
                     self.work()
                 finally:
@@ -101,15 +92,13 @@ class JobRunner:
 
     def gate(self) -> None:
         """Holds the judging back while the run is paused. A job that is under way goes on."""
-        while not self._commands.empty() or (self._paused and not self._single_steps):
-            if self._commands.empty():
-                self._pass_time()
-                continue
-            command = self._commands.get()
-            self._paused = command != "resume"
-            self._single_steps = self._single_steps + 1 if command == "step" else 0
-        self._single_steps = max(self._single_steps - 1, 0)
+        self._gate.wait(lambda: not self._commands.empty(), self._next_command)
         self._pass_time(0)
+
+    def _next_command(self) -> str:
+        while self._commands.empty():
+            self._pass_time()
+        return self._commands.get()
 
     def _pass_time(self, seconds: float = _POLL_SECONDS) -> None:
         if (run := self._running) and not run.ended:
@@ -117,7 +106,7 @@ class JobRunner:
             activity = f"{run.label}, " + (f"step {run.plan.skip + run.step}" if run.step >= 0 else "starting")
             if activity != self._activity:
                 self._activity = activity
-                self.emit(Busy(activity))
+                self.emit(Said("activity", activity))
         if self._stopped.wait(0 if run and not run.ended else seconds):
             raise Stopped
 
@@ -127,21 +116,18 @@ class JobRunner:
             self._pass_time()
         return run.tape
 
-    def start(self, side: str, launcher: Runnable, plan: Plan, why: str) -> RunRecord:
-        label, number = (
-            side + " as a twin" * bool(plan.twin or (plan.probe and plan.probe.perturbation)),
-            len(self.runs),
-        )
-        logger.info("Starting run %d, of the %s: %s.", number + 1, side, why)
-        if isinstance(launcher, KeptRuns):
-            self.runs.append(launcher.find(label, plan))
-        else:
-            if self._running:
-                self.wait(self._running)
-            folder = plan.folder or str((self.kept_tapes or self._workspace.scratch) / f"{number}-tape")
-            status = str(self._workspace.scratch / str(number))
-            plan = dataclasses.replace(plan, folder=folder, status=status, declared=launcher.declared)
-            self._running = JobRun(label, launcher, plan, self._options.timeout, self._workspace)
-            self.runs.append(self._running)
+    def start(self, side: str, launcher: Launcher, plan: Plan, why: str) -> RunRecord:
+        label = side + " as a twin" * bool(plan.twin or (plan.probe and plan.probe.perturbation))
+        logger.info("Starting run %d, of the %s: %s.", len(self.runs) + 1, side, why)
         self.counts[side] += 1
+        self.runs.append(self._launch(label, launcher, plan))
         return self.runs[-1]
+
+    def _launch(self, label: str, launcher: Launcher, plan: Plan) -> RunRecord:
+        if self._running:
+            self.wait(self._running)
+        status = self._workspace.scratch / str(len(self.runs))
+        folder = plan.folder or f"{(self.kept_tapes or status.parent) / status.name}-tape"
+        plan = dataclasses.replace(plan, folder=folder, status=str(status), declared=launcher.declared)
+        self._running = JobRun(label, launcher, plan, self.settings.timeout, self._workspace)
+        return self._running

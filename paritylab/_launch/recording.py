@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from paritylab._core.errors import ParityError
-from paritylab._instrument.recorder import refuse_to_overwrite
-from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._instrument.recorder import RecordingOptions, refuse_to_overwrite
 from paritylab._store import frames
-from paritylab._store.replacing import announced
+from paritylab._store.waiting import announced
 
 BOOT = Path(__file__).parents[1] / "_instrument" / "boot"
 

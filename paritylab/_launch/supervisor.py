@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from paritylab._launch.job import Answered, Failed, Job, Printed, Stepped
+from paritylab._launch.job import Answered, Failed, Job, Said, Stepped
 from paritylab._launch.worker import run_rank
 
 _POSITION = struct.Struct("Qq32s32s")
@@ -96,14 +96,15 @@ class _Supervisor:
     def _hang(self) -> Failed:
         ranks = range(len(self.pids))
         busy = [rank for rank in ranks if self.board.position(rank)[2] != "waiting"] or ranks
+        stuck = "; ".join(map(self.board.describe, busy))
         return Failed(
-            f"Nothing has moved for {self.job.timeout:g} s. Stuck: {'; '.join(map(self.board.describe, busy))}. "
+            f"Nothing has moved for {self.job.settings.timeout:g} s. Stuck: {stuck}. "
             "Look for a collective that only some ranks call. If a step is just slow, pass a larger `timeout`."
         )
 
     def _relay_output(self) -> None:
         while wait([self.output], 0):
-            self.caller.send(Printed(self._decoder.decode(os.read(self.output, 1 << 16))))
+            self.caller.send(Said("output", self._decoder.decode(os.read(self.output, 1 << 16))))
 
     def _relay_event(self, channel: Connection) -> bool:
         """Whether the run goes on."""
@@ -130,7 +131,7 @@ class _Supervisor:
             os.kill(self.job.caller, 0)  # its forked children may keep the connection open after it
             if (now := self.board.read()) != seen or self.board.position(0)[2] == "paused":
                 seen, moved_at = now, time.monotonic()
-            hung = time.monotonic() - moved_at > self.job.timeout
+            hung = time.monotonic() - moved_at > self.job.settings.timeout
             if failed := (None if ready else self._dead_rank()) or (self._hang() if hung else None):
                 self.caller.send(failed)
                 return

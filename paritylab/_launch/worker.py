@@ -22,7 +22,7 @@ from paritylab._core.interception import intercepted, run_kernel
 from paritylab._core.staging import staged_through_host
 from paritylab._core.torch_private import PACK_PADDED_SEQUENCE, inductor_config
 from paritylab._core.world import FOREVER, World
-from paritylab._launch.job import Failed, Job, Logged, Warned
+from paritylab._launch.job import Failed, Gate, Job, Said
 from paritylab._launch.placement import STAGED, Placement
 from paritylab._launch.serialization import arriving_on
 
@@ -47,7 +47,7 @@ def configured(job: Job, rank: int) -> Iterator[None]:
         stack.enter_context(arriving_on(device))
         torch.set_num_threads(placement.threads)
         inductor_config().fallback_random = True  # compiled code would draw other dropout masks from the same seed
-        if job.deterministic:
+        if job.settings.deterministic:
             stack.enter_context(deterministic_kernels())
         if placement.kind != "cpu":
             torch.get_device_module(placement.kind).set_device(device)
@@ -66,7 +66,9 @@ def group_backend(placement: Placement) -> str:
 
 def _forward_warnings(channel: Connection) -> None:
     """The caller shows them, so that its filters apply, and each is shown once and not once per rank."""
-    warnings.showwarning = lambda message, category, *_, **__: channel.send(Warned(f"{category.__name__}: {message}"))
+    warnings.showwarning = lambda message, category, *_, **__: channel.send(
+        Said("warning", f"{category.__name__}: {message}")
+    )
     # Scalers skip steps and sharded optimizers delegate them; torch takes both for a wrong order of calls.
     warnings.filterwarnings("ignore", r".*`?lr_scheduler\.step\(\)`? before")
     # Raised for any model that ends in a Linear. Wrong gradients, if they came of it, would be found.
@@ -82,7 +84,7 @@ class _ForwardedLog(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(Logged(record.getMessage()))
+        self._channel.send(Said("log", record.getMessage()))
 
 
 def join_group(job: Job, rank: int, scratch: Path) -> None:
@@ -106,22 +108,6 @@ def failure(error: BaseException, rank: int, position: tuple[str, int, str]) -> 
     return Failed(f"{place}.", users or frames, text)
 
 
-class _Gate:
-    """Holds rank 0 back between steps while the caller has paused the run."""
-
-    def __init__(self, channel: Connection, report: Callable[[str, int, str], None]) -> None:
-        self._channel, self._report = channel, report
-        self._paused, self._single_steps = False, 0
-
-    def __call__(self, step: int) -> None:
-        while self._channel.poll() or (self._paused and not self._single_steps):
-            self._report("", step, "paused")
-            command = self._channel.recv()
-            self._paused = command != "resume"
-            self._single_steps = self._single_steps + 1 if command == "step" else 0
-        self._single_steps = max(self._single_steps - 1, 0)
-
-
 def run_rank(job: Job, rank: int, scratch: Path, channel: Connection, report: Callable[[str, int, str], None]) -> None:
     world = None
     try:
@@ -134,6 +120,12 @@ def run_rank(job: Job, rank: int, scratch: Path, channel: Connection, report: Ca
             if job.placement.backend:
                 join_group(job, rank, scratch)
             world = World(rank, job.placement.ranks, devices, scratch, report)
-            job.main(job, world, channel.send, _Gate(channel, report))
+            gate = Gate()
+
+            def next_command(step: int) -> str:
+                report("", step, "paused")
+                return channel.recv()
+
+            job.main(job, world, channel.send, lambda step: gate.wait(channel.poll, lambda: next_command(step)))
     except BaseException as error:
         channel.send(failure(error, rank, world.position if world else ("", 0, "start")))

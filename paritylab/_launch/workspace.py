@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from paritylab._core.errors import ParityError
-from paritylab._core.scratch import remove_tree, scratch_folder
+from paritylab._core.files import remove_tree, scratch_folder
 from paritylab._sandbox.supervisor import Sandbox
 
 _SHARED_MEMORY = "/dev/shm"

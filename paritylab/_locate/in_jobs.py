@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paritylab._backends.jobs.backend import JobBackend
-from paritylab._backends.jobs.pairing import Asked, Given, Pairing
+from paritylab._backends.jobs.pairing import Given, Pairing
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot
 from paritylab._core.errors import ParityError
 from paritylab._core.formats import EPSILON
@@ -21,15 +21,16 @@ from paritylab._instrument.tracing import job_passes
 from paritylab._instrument.tracing.job_passes import JobPass
 from paritylab._instrument.tracing.trace import total
 from paritylab._launch.job import Answered
-from paritylab._launch.job_runner import JobRunner, RunOptions
+from paritylab._launch.job_runner import JobRunner
+from paritylab._launch.settings import Settings
 from paritylab._locate.afterwards import InLoop
-from paritylab._locate.capture import Capture, Capturer, whole_state
+from paritylab._locate.capture import Capture, Capturer, outputs_of, whole_state
 from paritylab._locate.departures import Pair
-from paritylab._locate.outputs import outputs_of
 from paritylab._locate.passes import Gradient, place_in_passes
 from paritylab._result.finding import Finding
 from paritylab._store.tape import Tape
 
+Answer = Callable[["Rerun"], Any]
 _WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
 _OTHER_ROWS = (
     "The candidate's passes do not add up to the reference's rows, so its modules cannot be given the same inputs. "
@@ -40,22 +41,13 @@ _OTHER_ROWS = (
 class Rerun(JobRunner):
     """Its one event is what `answer` makes of it, once both jobs have taken the step."""
 
-    def __init__(
-        self,
-        given: dict[str, Given],
-        asked: Asked,
-        options: RunOptions,
-        step: int,
-        probe: Probe,
-        answer: Callable[["Rerun"], Any],
-    ) -> None:
-        super().__init__(options)
+    def __init__(self, given: dict[str, Given], settings: Settings, step: int, probe: Probe, answer: Answer) -> None:
+        super().__init__(dataclasses.replace(settings, steps=step + 1))
         self._given, self._answer, self._step, self._probe = given, answer, step, probe
-        self._asked = dataclasses.replace(asked, steps=step + 1, probe=probe)
         self._key = Key(Kind(probe.key[0]), *probe.key[1:])
 
     def work(self) -> None:
-        self._pair = pair = Pairing(self, self._given, self._asked).pair(anchored=True)
+        self._pair = pair = Pairing(self, self._given, self._probe).pair(anchored=True)
         if pair.following:
             self.wait(pair.following)
         self._candidate, self._reference = sides = pair.aligned()

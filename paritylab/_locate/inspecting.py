@@ -8,8 +8,7 @@ from paritylab._core.keys import Key, Kind
 from paritylab._core.trees import copied, named_tensors
 from paritylab._core.words import listed
 from paritylab._instrument.tracing.distances import joined
-from paritylab._locate.capture import Capture, Capturer
-from paritylab._locate.outputs import outputs_of
+from paritylab._locate.capture import Capture, Capturer, outputs_of
 from paritylab._locate.replay import Replay
 from paritylab._locate.watching import new_watch
 

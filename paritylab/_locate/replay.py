@@ -10,8 +10,8 @@ from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import OperatorTrace
 from paritylab._locate.departures import Pair
 from paritylab._locate.watching import Watch
+from paritylab._measure.anchored import Variation
 from paritylab._measure.derived import as_the_optimizer_sees
-from paritylab._measure.experiments import Variation
 from paritylab._measure.snapshot import Snapshot
 
 _SAME_LOSS = 16

@@ -20,7 +20,7 @@ from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import OperatorTrace
 from paritylab._instrument.tracing.tracer import OperatorTracer
 from paritylab._instrument.tracing.writes import Write, Writes
-from paritylab._measure.experiments import Variation
+from paritylab._measure.anchored import Variation
 from paritylab._measure.snapshot import Snapshot
 from paritylab._state import Shard
 from paritylab._state.keyed import cloned, read_buffers, read_gradients

@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from paritylab._core.trees import as_bytes
-from paritylab._measure.stacking import CHUNK, joined, stacks
+from paritylab._measure.batching import CHUNK, joined, stacks
 
 
 def bytes_of(values: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paritylab._measure.stacking import CHUNK, joined, stacks
+from paritylab._measure.batching import CHUNK, joined, stacks
 from paritylab._state import Region, Shard
 
 SIZE = 1024

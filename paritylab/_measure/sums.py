@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paritylab._core.torch_private import foreach_abs, foreach_abs_, foreach_add, foreach_max, foreach_norm, foreach_sub
-from paritylab._measure.transfers import Pending
+from paritylab._measure.batching import Pending
 
 # With d = candidate - reference, and s the span: the reference, less its origin if it has one.
 DD, RR, SS, DS, RS, CANDIDATE_ODD, REFERENCE_ODD, PEAK, EXCESS = range(9)

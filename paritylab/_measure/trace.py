@@ -21,7 +21,7 @@ from paritylab._core.torch_private import (
     without_dispatch_modes,
 )
 from paritylab._core.trees import named_tensors
-from paritylab._measure.transfers import Pending
+from paritylab._measure.batching import Pending
 from paritylab._state.names import is_a
 from paritylab._state.shards import shard_of
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from paritylab._core.errors import ParityError
-from paritylab._core.files import write_whole
-from paritylab._core.scratch import scratch_folder
+from paritylab._core.files import scratch_folder, write_whole
 from paritylab._core.secrets import redacted
 from paritylab._reproduce.namespace import DATA_FOLDER
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,13 +22,37 @@ from paritylab._reproduce.capturing import CapturingCall
 from paritylab._reproduce.layout import docstring
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
-from paritylab._reproduce.reproducer import Reproducer
 from paritylab._reproduce.shrinking import Compared
 from paritylab._result import Outcome, choosing
 from paritylab._result.finding import Finding, place_named
+from paritylab._views import located
 
 _USUAL_UNITS = 16
 """A script's limit, in rounding units, if the comparison measured none."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Reproducer:
+    """A script that has been run once in a fresh process, and showed the fault."""
+
+    path: Path
+    source: str
+    output: str
+    """What it printed."""
+    imports: tuple[str, ...]
+    """The packages and modules that it imports, besides Python's own."""
+    facts: tuple[str, ...]
+
+    @property
+    def _headline(self) -> str:
+        return f"Wrote {self.path} ({len(self.source.splitlines())} lines). It exits with 1 until the fault is mended."
+
+    def __repr__(self) -> str:
+        lines = (textwrap.fill(fact, 110, initial_indent="  ", subsequent_indent="    ") for fact in self.facts)
+        return "\n".join([self._headline, *lines])
+
+    def _repr_html_(self) -> str:
+        return located.render("reproducer", self._headline, self.facts, self.source, self.output)
 
 
 def _usual_limit(result: Outcome) -> float:

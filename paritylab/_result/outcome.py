@@ -7,11 +7,10 @@ from paritylab._core.errors import ParityError
 from paritylab._core.formats import is_half
 from paritylab._result.about import About
 from paritylab._result.finding import Finding
-from paritylab._result.judged import Judged, judged
 from paritylab._result.log import Log
 from paritylab._result.sensitivity import SuggestedTolerance, gradient_sensitivity, suggest
 from paritylab._result.tolerance import Tolerance
-from paritylab._result.verdict import Verdict, decide, widest_limit
+from paritylab._result.verdict import Judged, Verdict, decide, judged, widest_limit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,13 +25,7 @@ def _share(value: float) -> str:
 class Outcome:
     """A comparison's verdict, and every measurement behind it. The public `Result` adds what draws or reruns."""
 
-    def __init__(
-        self,
-        log: Log,
-        about: About,
-        tolerance: str | Tolerance,
-        unfinished: str = "",
-    ) -> None:
+    def __init__(self, log: Log, about: About, tolerance: str | Tolerance, unfinished: str = "") -> None:
         self._log, self._about, self._unfinished = log, about, unfinished
         self.tolerance = tolerance
 

@@ -9,8 +9,7 @@ from paritylab._core.torch_private import is_fsdp1, own_parameters
 from paritylab._state import flat
 from paritylab._state.deepspeed import deepspeed_slot, is_partitioned, with_master_weights
 from paritylab._state.names import OUTSIDE, is_a, original_name, unwrapped
-from paritylab._state.optimizers import innermost, members_of
-from paritylab._state.outside import outside_parameters
+from paritylab._state.optimizers import innermost, members_of, outside_parameters
 from paritylab._state.shards import Shard, Slot, shard_of
 
 _NOT_SETTINGS = {"params", "param_names"}

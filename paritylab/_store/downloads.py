@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paritylab._measure.batching import joined
 from paritylab._measure.checksums import bytes_of
-from paritylab._measure.stacking import joined
 
 _HELD_BYTES = 64 * 2**20
 """Of a device's memory. Beyond this, as with a batch of large images, one more wait is the lesser cost."""

@@ -1,16 +1,61 @@
-"""Waiting for recordings that are not there yet, or still grow."""
+"""Waiting for recordings that are not there yet, still grow, or are about to be replaced."""
 
+import contextlib
+import os
 import threading
 import time
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from paritylab._core.errors import FormatError
 from paritylab._core.words import counted
+from paritylab._store import frames
 from paritylab._store.recording import Folders, NotThereYet, Recording
-from paritylab._store.replacing import Held, outdated
 
+_MARKER = ".to-be-replaced"
 _POLL_SECONDS = 0.3
 _QUIET_SECONDS = 5
 """A pause shorter than this is not worth a word."""
+
+
+@contextlib.contextmanager
+def announced(folder: Path) -> Iterator[None]:
+    """The old files stay until the new run has its first step, which can take minutes."""
+    marker = folder / _MARKER
+    if any(folder.glob(f"*{frames.SUFFIX}")):
+        marker.touch()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            marker.unlink()
+
+
+def outdated(file: Path) -> bool:
+    try:
+        return file.stat().st_mtime_ns < file.with_name(_MARKER).stat().st_mtime_ns
+    except OSError:
+        return False
+
+
+class Held:
+    """Files kept open, so that the system cannot give a new file the identity of one of them."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._descriptors = {file: os.open(file, os.O_RDONLY) for file in files}
+        for descriptor in self._descriptors.values():
+            weakref.finalize(self, os.close, descriptor)
+
+    @property
+    def replaced(self) -> bool:
+        try:
+            return any(
+                outdated(file) or not os.path.samestat(os.fstat(descriptor), file.stat())
+                for file, descriptor in self._descriptors.items()
+            )
+        except FileNotFoundError:
+            return True
 
 
 class Waiter:

@@ -10,8 +10,8 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import paritylab
-from paritylab._api.settings import Settings
 from paritylab._cli.main import main
+from paritylab._launch.settings import Settings
 from paritylab._notebook.lab import plan
 from paritylab._views.grid import tensor_at
 from paritylab.examples import mlp

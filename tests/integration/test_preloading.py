@@ -8,7 +8,7 @@ import sys
 import pytest
 import tqdm
 
-from paritylab._launch import preloading
+from paritylab._launch import server
 from paritylab.examples import mlp
 
 
@@ -29,7 +29,7 @@ def package(tmp_path, monkeypatch):
 
 def test_installed_libraries_are_found_through_the_users_module_which_is_left_out(package):
     own = __import__(package("import tqdm\ndef model(): ..."))
-    found = preloading.libraries([pickle.dumps((own.model, mlp))])
+    found = server.libraries([pickle.dumps((own.model, mlp))])
     assert tqdm.std.__name__ in found and {name.partition(".")[0] for name in found} == {"tqdm"}
 
 
@@ -39,7 +39,7 @@ def test_installed_libraries_are_found_through_the_users_module_which_is_left_ou
     [("", True), ("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()", False)],
 )
 def test_a_package_is_loaded_at_the_second_asking_unless_forking_would_be_unsafe(source, loaded, package):
-    name, preloader = package(source), preloading.Preloader()
+    name, preloader = package(source), server.Preloader()
     preloader.load([name], dict(os.environ))
     assert name not in sys.modules
     preloader.load([name], dict(os.environ))

@@ -11,8 +11,7 @@ from torch import nn
 
 import paritylab
 from paritylab import diff
-from paritylab._instrument.recorder import Recorder
-from paritylab._instrument.recording_options import RecordingOptions
+from paritylab._instrument.recorder import Recorder, RecordingOptions
 
 
 @pytest.fixture

@@ -130,7 +130,9 @@ def located(folder, old, new, source=SOURCE, half=False):
     assert source.count(old) == 1
     unit = EPSILON["bf16" if half else "fp32"]
     guide = Guide([trace(source.replace(old, new), folder / "candidate.py", half)], unit)
-    sides = (trace(source, folder / "reference.py", half, guides={0: guide}, nudge=nudge) for nudge in (0, unit))
+    sides = (
+        trace(source, folder / "reference.py", half, guides={0: guide}, perturbation=amount) for amount in (0, unit)
+    )
     pair = Pair(guide, *sides)
     found = [*departures(pair), *of_parameter(pair, WEIGHT, pair.candidate.gradient_of(WEIGHT), False)]
     return place_of(0, strong(found, False))

@@ -8,6 +8,8 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import LOSS, Key, Kind
 from paritylab._judge import drift_floors, policy
 from paritylab._judge.rule import judge
+from paritylab._judge.rules.backward import loss_reported_differently
+from paritylab._judge.rules.drift import drifted_apart
 from paritylab._judge.terms import Declared, Terms
 
 GRADIENTS, WEIGHTS = ([Key(kind, name) for name in "abcde"] for kind in (Kind.GRADIENT, Kind.PARAMETER))
@@ -124,13 +126,13 @@ def test_a_counter_must_be_exact():
 
 
 def test_losses_that_differ_beside_equal_gradients_are_only_reported_otherwise():
-    assert drift_floors.loss_is_reported_otherwise(step(1e-7, loss=0.5))
-    assert not drift_floors.loss_is_reported_otherwise(step(0.3, loss=0.5))
-    assert not drift_floors.loss_is_reported_otherwise(Gaps.of([LOSS], distance=0.5))
+    assert loss_reported_differently(step(1e-7, loss=0.5))
+    assert not loss_reported_differently(step(0.3, loss=0.5))
+    assert not loss_reported_differently(Gaps.of([LOSS], distance=0.5))
 
 
 def test_runs_that_have_drifted_far_are_blind():
-    assert [drift_floors.is_blind(last_ruling(step(error), step(error))) for error in (0.01, 0.6)] == [False, True]
+    assert [drifted_apart(last_ruling(step(error), step(error))) for error in (0.01, 0.6)] == [False, True]
 
 
 def test_each_kind_of_tensor_is_padded_by_its_own_kind():

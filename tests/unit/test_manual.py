@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 import paritylab
-from paritylab._api.settings import Settings
+from paritylab._launch.settings import Settings
 from paritylab._notebook.magics import ParityMagics
 
 RESULT = paritylab.load(ROOT / "tests/fixtures/result-v2.parity")

@@ -13,9 +13,10 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import paritylab
 from paritylab import Finding, Result, Tolerance
-from paritylab._api.repeating import repeat_code
-from paritylab._api.settings import Settings
+from paritylab._api.code_generation import repeat_code
 from paritylab._core.keys import Key, Kind
+from paritylab._judge.reasons import Reason
+from paritylab._launch.settings import Settings
 from paritylab._result import About
 from paritylab._result.log import EXCESS, Log, Remarks, StepRows
 from paritylab._result.tolerance import CHOICES, stored_rtols
@@ -23,6 +24,7 @@ from paritylab._views.grid import PHASES, View, layer_grid
 
 KEYS = [Key(kind, name) for kind in (Kind.GRADIENT, Kind.PARAMETER) for name in ("a.weight", "b.weight")]
 VALUES = np.array([0.0, 1.0, 10.0])
+DOUBTS = Reason.ALL_SKIPPED(), Reason.DRIFT_OF_OTHER_MASKS()
 RECIPE = paritylab.examples.mlp()
 sizes = st.just(0.0) | st.floats(-8, 0).map(lambda power: 10**power)
 tolerances = st.sampled_from(CHOICES) | st.builds(Tolerance, rtol=sizes, atol=sizes)
@@ -47,7 +49,7 @@ def constructed(draw):
         if faulty and step == onset:  # its own limit is not its row's, as when a slope has lasted
             place = dict(zip(("phase", "tensor"), faulty.shown))
             findings.append(Finding(step=step, detected_at=step, error=0.5, limit=draw(sizes) / 4, **place))
-        rows.remarks = draw(st.sampled_from([Remarks()] * 8 + [Remarks(doubts=["why"]), Remarks(undrifted=["why"])]))
+        rows.remarks = draw(st.sampled_from([Remarks()] * 8 + [Remarks([doubt]) for doubt in DOUBTS]))
         log.add(rows.record(step, {"reference": 1.0, "candidate": 1.0}, not (apart.any() or findings), findings))
     code = repeat_code(RECIPE, RECIPE, Settings(steps=steps, tolerance=own, drift=drift), {})
     nothing = {"reference": {}, "candidate": {}, "differing": [], "environment": {}}

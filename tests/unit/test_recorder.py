@@ -15,7 +15,7 @@ from paritylab import FormatError, ParityError, diff, record
 from paritylab._api.diffing import follow
 from paritylab._cli.main import main
 from paritylab._store.recording import Recording
-from paritylab._store.replacing import announced
+from paritylab._store.waiting import announced
 
 FILE = "rank00000.parityrec"
 

@@ -4,9 +4,9 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import paritylab
-from paritylab._api.repeating import repeat_code
-from paritylab._api.settings import Settings
+from paritylab._api.code_generation import repeat_code
 from paritylab._diagnose.differences import options_shown
+from paritylab._launch.settings import Settings
 
 CELL = """
 import torch, paritylab, dataclasses

@@ -11,10 +11,9 @@ from helpers import ROOT
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Key, Kind
 from paritylab._judge import policy
-from paritylab._judge.blindness import Blindness
+from paritylab._judge.history import Blindness, SlopeHistory
 from paritylab._judge.rule import Floors, judge
-from paritylab._judge.rules.settings import differing_settings
-from paritylab._judge.slopes import SlopeHistory
+from paritylab._judge.rules.state import differing_settings
 
 FP32, BF16 = policy.POLICIES["fp32"], policy.POLICIES["bf16"]
 W, V = Key(Kind.GRADIENT, "w"), Key(Kind.GRADIENT, "v")

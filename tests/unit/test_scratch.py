@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from paritylab._core.scratch import scratch_folder
+from paritylab._core.files import scratch_folder
 from paritylab._sandbox.caches import shared_caches
 
 

@@ -12,10 +12,10 @@ from paritylab._backends.in_process.recipe_side import LoopState, RecipeSide
 from paritylab._backends.in_process.trainer import Trainer
 from paritylab._core.keys import Key, Kind
 from paritylab._core.memory import LARGE
-from paritylab._core.muting import muted
 from paritylab._core.orders import Shared, on_every_rank
+from paritylab._core.patching import muted
 from paritylab._core.perturbation import WithoutHalfCasts, perturb
-from paritylab._judge.rules.settings import Settings
+from paritylab._judge.rules.state import Settings
 from paritylab._measure.derived import sketched
 from paritylab._measure.snapshot import Facts, Snapshot
 from paritylab._state import Shard

@@ -18,9 +18,8 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import CARRIED, STATE, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping
+from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping, Variation
 from paritylab._measure.derived import sketched
-from paritylab._measure.experiments import Variation
 from paritylab._measure.measuring import Meter
 from paritylab._measure.snapshot import Snapshot
 

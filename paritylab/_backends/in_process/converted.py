@@ -14,10 +14,10 @@ from paritylab._core.keys import GRADIENTS, Key, Kind
 from paritylab._core.orders import on_every_rank
 from paritylab._core.words import listed
 from paritylab._judge.terms import Declared
+from paritylab._launch.settings import Convert
 from paritylab._measure.assembly import Whole
 from paritylab._measure.snapshot import Facts, Holding, Snapshot, layout_on_rank_0
 
-Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 _WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
 
 

@@ -81,7 +81,9 @@ class Lockstep:
         self.reference = RecipeSide(*arguments)
         if job.reference_steps is not None:
             self.reference = (
-                ReusedSide(*arguments, job.reference_steps) if job.reference_steps else KeptSide(*arguments, job.steps)
+                ReusedSide(*arguments, job.reference_steps)
+                if job.reference_steps
+                else KeptSide(*arguments, job.settings.steps)
             )
         self.candidate = RecipeSide(SIDES[1], job.recipes[SIDES[1]], self.batches)
         self._inquiry: Inquiry | None = pickle.loads(job.inquiry) if job.inquiry else None
@@ -101,7 +103,11 @@ class Lockstep:
         spare_memory(model)
         if self.world.is_rank_0:
             needed = needed_bytes(
-                model, self.reference.recipe, self.candidate.recipe, self.job.drift, self.job.convert is not None
+                model,
+                self.reference.recipe,
+                self.candidate.recipe,
+                self.job.settings.drift,
+                self.job.convert is not None,
             )
             check_fits(needed, self.world, self.job.placement, self.reference.engine.ranks)
             self._estimate = needed
@@ -154,10 +160,10 @@ class Lockstep:
                 state.remarks.doubts.append(Reason.CONVERT_DROPS(names=listed(dropped)))
         check_shapes(seen := candidate.start(), expected, may_convert=job.convert is None)
         reason = self._reason_not_to_anchor(seen, expected)
-        if reason and (job.same_start or not job.drift):
-            setting = "same_start=True" if job.same_start else "drift=False"
+        if reason and (job.settings.same_start or not job.settings.drift):
+            setting = "same_start=True" if job.settings.same_start else "drift=False"
             raise RecipeError(f"{setting} writes the candidate's state into the reference, but {reason}.")
-        if job.same_start:
+        if job.settings.same_start:
             expected = self._take_same_start(seen, expected, state.remarks)
         comparator: Comparator
         if reason:
@@ -166,17 +172,17 @@ class Lockstep:
             twin = _new_twin(reference, precision, EPSILON[coarse] / (1 + (coarse != "fp32")))
             comparator = DriftComparator(state, twin, functools.partial(other_input, reference, self.candidate))
         else:
-            reruns = _new_anchor(reference, self.candidate, job.drift, job.convert is None, job.same_code)
-            self._backend = RecipeBackend(self.meter, reruns, reference if job.drift else None)
+            reruns = _new_anchor(reference, self.candidate, job.settings.drift, job.convert is None, job.same_code)
+            self._backend = RecipeBackend(self.meter, reruns, reference if job.settings.drift else None)
             comparator = AnchoredComparator(state, self._backend)
         loop = ComparisonLoop(
             state=state,
             reference=reference,
             candidate=candidate,
             comparator=comparator,
-            tolerance=job.tolerance,
-            drift=job.drift,
-            stop_at_first=job.stop_at_first and not self._inquiry,
+            tolerance=job.settings.tolerance,
+            drift=job.settings.drift,
+            stop_at_first=job.settings.stop_at_first and not self._inquiry,
             candidates_names=names,
         )
         loop.begin(0, seen, expected)
@@ -201,7 +207,7 @@ class Lockstep:
             context = RerunContext(loop, self._backend, self.reference, self.candidate, fetched)
             self.emit(Answered(cloudpickle.dumps(self._inquiry.answer(context))))
             return
-        for record in loop.run(map(fetched, range(job.steps)), last=job.steps - 1):
+        for record in loop.run(map(fetched, range(job.settings.steps)), last=job.settings.steps - 1):
             self.emit(Stepped(record, False, self.reference.kept if isinstance(self.reference, KeptSide) else None))
         self.emit(Stepped(loop.close(), last=True))
 

@@ -20,15 +20,15 @@ from paritylab._core.errors import RecipeError, is_out_of_memory
 from paritylab._core.formats import EPSILON, coarsest
 from paritylab._core.global_state import RandomStream
 from paritylab._core.keys import CARRIED, Kind
-from paritylab._core.muting import muted
 from paritylab._core.options import DTYPES
 from paritylab._core.orders import Shared, on_every_rank
+from paritylab._core.patching import muted
 from paritylab._core.perturbation import jitter_factor, perturb
 from paritylab._core.precision import format_of, set_tf32
 from paritylab._core.torch_private import TorchDispatchMode, is_view
 from paritylab._core.trees import row_count, take_rows
 from paritylab._judge.rules.inputs import OtherInput
-from paritylab._measure.experiments import Variation
+from paritylab._measure.anchored import Variation
 from paritylab._measure.snapshot import Facts, Snapshot
 from paritylab._measure.trace import ROOT, Tracer
 from paritylab._state import Shard

@@ -19,15 +19,14 @@ from paritylab._backends.in_process.optimizing import build_optimizer, build_sch
 from paritylab._core.errors import RecipeError
 from paritylab._core.global_state import RandomStream, Switches
 from paritylab._core.keys import LOSS, Key, Kind
-from paritylab._core.muting import muted
-from paritylab._core.patching import patched
+from paritylab._core.patching import muted, patched
 from paritylab._core.precision import autocast, format_of, matmul_precision, set_tf32
 from paritylab._core.torch_private import has_unscaled, version_of
 from paritylab._core.trees import copied
 from paritylab._core.world import World
+from paritylab._measure.batching import Pending
 from paritylab._measure.snapshot import Facts
 from paritylab._measure.trace import Trace, Tracer
-from paritylab._measure.transfers import Pending
 from paritylab._state import Region, Shard
 from paritylab._state.keyed import Shards, cloned, read_buffers, read_gradients, read_state
 from paritylab._state.optimizers import held_by, members_of, takes_closure

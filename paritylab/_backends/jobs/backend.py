@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
-from paritylab._backends.jobs.twins import TwinJobs
 from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Start
 from paritylab._compare.state import StepContext
@@ -22,14 +21,49 @@ from paritylab._judge.rules.backward import overflowed
 from paritylab._judge.rules.inputs import same_split
 from paritylab._judge.state_floors import unanchored_changes
 from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping, JobNotes
-from paritylab._measure.experiments import Variation
+from paritylab._launch.commands import Launcher
+from paritylab._launch.job_runner import JobRunner
+from paritylab._launch.processes import RunRecord
+from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping, JobNotes, Variation
 from paritylab._measure.snapshot import Snapshot
 from paritylab._store.entries import SAME, WHOLE
 from paritylab._store.headers import remember_rows
 from paritylab._store.tape import Entries
 
 _UPDATED = Kind.OPTIMIZER, Kind.PARAMETER
+
+
+class TwinJobs:
+    def __init__(self, jobs: JobRunner, launcher: Launcher, follower: RunRecord, side: TapedSide) -> None:
+        self._jobs, self._launcher, self._follower, self._side = jobs, launcher, follower, side
+        self._runs: dict[Rounding, RunRecord] = {}
+        self.failure = ""
+
+    def _horizon(self, needed: int) -> int:
+        """The first twin takes every step. A later one goes on past the suspect for as long as it took to get there."""
+        follower, tape = self._follower, self._jobs.wait(self._follower)
+        spare = needed + int((follower.first_moved - follower.began) / follower.seconds_a_step)
+        all_steps = min(tape.steps if tape else needed, follower.plan.steps - follower.plan.skip)
+        return max(needed, min(needed + spare, all_steps) if self._runs else all_steps)
+
+    def at(self, step: int, rounding: Rounding) -> TapedSide | None:
+        """The twin with this rounding, standing at that step. None if it has failed before."""
+        side, plan = self._side, self._follower.plan
+        needed, substeps = step - side.first_step + 1, side.substeps(step).stop
+        run = self._runs.get(rounding)
+        if run is None or (run.plan.steps - plan.skip < needed and not run.failure):
+            steps = plan.skip + self._horizon(needed)
+            plan = dataclasses.replace(
+                plan, folder="", steps=steps, peeks=False, twin=rounding, autocast=plan.autocast or rounding.autocast
+            )
+            run = self._runs[rounding] = self._jobs.start(
+                side.label, self._launcher, plan, f"a suspect at step {step} needs a twin"
+            )
+        tape = self._jobs.wait(run, lambda tape: tape.substeps >= substeps)
+        if tape is None or tape.substeps < substeps:
+            self.failure = self.failure or run.failure or f"The {run.label} ended before step {step}."
+            return None
+        return side.twin(tape, step)
 
 
 def could_draw_alike(candidate: TapedSide, reference: TapedSide) -> bool:
@@ -102,9 +136,7 @@ class JobBackend:
             for key in {*found[0].keys(*GRADIENTS)} ^ {*found[1].keys(*GRADIENTS)}
             if trained and key.name not in trained
         }
-        return [
-            (each.only(key for key in each.layout if key not in idle) if idle else each).with_loss() for each in found
-        ]
+        return [each.only(key for key in each.layout if key not in idle).with_loss() for each in found]
 
     def _origin(self, step: int, like: TapedSnapshot) -> TapedSnapshot:
         """The parameters and buffers with which the judged sub-steps began, sharded as they are in `like`."""

@@ -1,17 +1,18 @@
 """Comparing two scripts or tapes: starting their runs, and feeding the comparison loop as the tapes grow."""
 
 import dataclasses
+import json
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paritylab._backends.jobs.backend import JobBackend, could_draw_alike, draws_other_numbers
+from paritylab._backends.jobs.backend import JobBackend, TwinJobs, could_draw_alike, draws_other_numbers
 from paritylab._backends.jobs.caveats import Caveats
-from paritylab._backends.jobs.pairing import Asked, Given, Pair, Pairing, parameter_gap
+from paritylab._backends.jobs.pairing import Given, Pair, Pairing, parameter_gap
 from paritylab._backends.jobs.recordings import described
 from paritylab._backends.jobs.taped import TapedSide, TapeMeter
-from paritylab._backends.jobs.twins import TwinJobs
 from paritylab._compare.anchored import AnchoredComparator
 from paritylab._compare.drift import DriftComparator
 from paritylab._compare.loop import Comparator, ComparisonLoop
@@ -24,63 +25,61 @@ from paritylab._core.words import counted
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._judge.rules.runs import both_finished, ended_early
 from paritylab._judge.rules.state import same_state
-from paritylab._launch import kept
-from paritylab._launch.job import SIDES, Announced, Ready, Stepped
-from paritylab._launch.job_runner import JobRunner, RunOptions
-from paritylab._launch.kept import KeptRuns
+from paritylab._launch.job import SIDES, Ready, Said, Stepped
+from paritylab._launch.job_runner import JobRunner
+from paritylab._launch.settings import Settings
 from paritylab._result.log import StepRecord
-from paritylab._result.tolerance import Tolerance
 from paritylab._store.tape import STOPPED, Tape
 
 _OUTSIDE = "Tensors that the jobs keep outside their modules and optimizers were judged only by their effects."
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Judging:
-    tolerance: str | Tolerance = "auto"
-    drift: bool = False
-    stop_at_first: bool = False
-
-
 class ScriptComparison(JobRunner):
-    def __init__(self, given: dict[str, Given], asked: Asked, judging: Judging, options: RunOptions) -> None:
-        super().__init__(options)
-        self._given, self._asked, self._judging = given, asked, judging
+    def __init__(self, given: dict[str, Given], settings: Settings) -> None:
+        super().__init__(settings)
+        self._given = given
 
     def _announcement(self) -> str:
-        jobs = [side for side in SIDES if not isinstance(self._given[side], Tape | KeptRuns)]
+        jobs = [side for side in SIDES if not isinstance(self._given[side], Tape)]
         if not jobs:
             return ""
         leads = "The candidate runs once. " * (len(jobs) > 1)
         again = " Both start over if dropout must be turned off, or one resumes." * (len(jobs) > 1)
         return (
-            f"{leads}The {jobs[0]} runs {1 + self._judging.drift} to 4 times, or up to {MOST_LAZY_TWINS + 4} to "
+            f"{leads}The {jobs[0]} runs {1 + self.settings.drift} to 4 times, or up to {MOST_LAZY_TWINS + 4} to "
             f"confirm a suspect, on the other side's weights.{again} {self._fate_of_files()}"
         )
 
     def _fate_of_files(self) -> str:
-        kept = self._options.keep_files
+        kept = self._kept_files
         return "No run changes your files: what it writes " + (f"goes to {kept}." if kept else "is thrown away.")
 
     def work(self) -> None:
         if told := self._announcement():
-            self.emit(Announced(told))
-        if any(not isinstance(each, Tape | KeptRuns) for each in self._given.values()):
-            self.kept_tapes = kept.new_folder()
+            self.emit(Said("announcement", told))
+        if not (parent := os.environ.get("PARITYLAB_KEEP_TAPES")):
+            return self._compare()
+        (folder := Path(parent).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
+        self.kept_tapes = Path(tempfile.mkdtemp(prefix="check-", dir=folder))
+        self.emit(Said("announcement", f"The tapes are kept in {self.kept_tapes}"))
         try:
             self._compare()
         finally:
-            if self.kept_tapes:
-                self.end_job()
-                tapes = {side: os.fspath(each) for side, each in self._given.items() if isinstance(each, Tape)}
-                judging = dataclasses.asdict(self._judging)
-                kept.save(self.kept_tapes, self.runs, {"tapes": tapes, "asked": vars(self._asked), "judging": judging})
-                self.emit(Announced(f"The tapes are kept in {self.kept_tapes}"))
+            self.end_job()
+            self._describe_runs(self.kept_tapes / "check.json")
+
+    def _describe_runs(self, file: Path) -> None:
+        """For benchmarks/rejudge.py. Messages that the judging does not need are left out, as they may quote output."""
+        needed = lambda run: [each for word in ("changed", "ended_before", "cannot_follow") for each in run.said(word)]
+        runs = [[run.label, run.plan.encoded(), run.step, run.failure, needed(run)] for run in self.runs]
+        tapes = {side: os.fspath(each) for side, each in self._given.items() if isinstance(each, Tape)}
+        settings = dataclasses.asdict(dataclasses.replace(self.settings, device="auto", keep_files=None))
+        file.write_text(json.dumps({"runs": runs, "tapes": tapes, "settings": settings}))
 
     def _compare(self) -> None:
-        self._pairing, judging = Pairing(self, self._given, self._asked), self._judging
+        self._pairing, settings = Pairing(self, self._given), self.settings
         # A follower's tensors are not its own, so a candidate that follows a tape would show no drift.
-        pair = self._pairing.pair(anchored=not (judging.drift and isinstance(self._given["reference"], Tape)))
+        pair = self._pairing.pair(anchored=not (settings.drift and isinstance(self._given["reference"], Tape)))
         loop = self._begin(pair)
         for record in loop.run(self._steps(pair)):
             self.emit(Stepped(record, last=False))
@@ -107,13 +106,13 @@ class ScriptComparison(JobRunner):
             yield step
 
     def _begin(self, pair: Pair) -> ComparisonLoop:
-        judging, anchored, state = self._judging, pair.other.leader is not None, ComparisonState(TapeMeter())
-        drift = not anchored or (judging.drift and pair.other.label == "reference")
+        settings, anchored, state = self.settings, pair.other.leader is not None, ComparisonState(TapeMeter())
+        drift = not anchored or (settings.drift and pair.other.label == "reference")
         free = self._pairing.free_run("reference", pair.leader.tape.steps)[:1] if anchored and drift else ()
         candidate, reference = pair.aligned(*free)
         self._whole_tapes = [side for side in (candidate, reference, *free) if not side.leader]
         for side in (candidate, reference, *free):
-            side.with_optimizer = not anchored and judging.tolerance == "auto"
+            side.with_optimizer = not anchored and settings.tolerance == "auto"
         self._caveats = Caveats(candidate, reference, self.runs, self._pairing.dropout_finding)
         headers = lambda: (candidate.headers, reference.headers)
         comparator: Comparator = DriftComparator(state, None, lambda: other_model_input(*headers(), set()), headers)
@@ -125,9 +124,9 @@ class ScriptComparison(JobRunner):
             reference=next(iter(free), reference),
             candidate=candidate,
             comparator=comparator,
-            tolerance=judging.tolerance,
+            tolerance=settings.tolerance,
             drift=drift,
-            stop_at_first=judging.stop_at_first,
+            stop_at_first=settings.stop_at_first,
             review=self._caveats.add_to,
         )
         self._judge_starts(pair, loop, candidate, reference)
@@ -153,11 +152,11 @@ class ScriptComparison(JobRunner):
         is_same = not first or bool(same_state(parameter_gap(candidate, reference)))
         both = without_lone_networks(starts[candidate], starts[reference], further)
         loop.begin(first, *both, judged=is_same and not pair.resumed)
-        if self._pairing.same_start and not self._asked.same_start:
+        if self._pairing.same_start and not self.settings.same_start:
             remarks.unchecked.append("The starting weights, which unseeded ranks drew from several seeds.")
         if pair.resumed:
             remarks.notes.append(
-                f"The {pair.resumed} resumes at step {first - self._asked.from_step} of the other run."
+                f"The {pair.resumed} resumes at step {first - self.settings.from_step} of the other run."
             )
             loaded, saved = loaded_and_saved(*both[:: 1 if pair.resumed == "candidate" else -1])
             trained = dict.fromkeys(name for names in both[0].owners.values() for name in names)
@@ -181,7 +180,7 @@ class ScriptComparison(JobRunner):
             notes.append(f"The reference's models ran on weights cast to {half}, as the candidate's do.")
         elif pair.following and (half := pair.following.plan.autocast):
             notes.append(f"The reference's models ran under {half} autocast, since the candidate computes in {half}.")
-        if self._asked.batches == "taped" and anchored:
+        if self.settings.batches == "taped" and anchored:
             notes.append(f"The {pair.other.label} was given the batches that the {pair.leader.label} drew.")
         return described(*(side.as_written or side.about for side in (reference, candidate))) | {
             "steps": min(pair.steps, pair.leader.tape.steps) if pair.leading is None else pair.steps,
@@ -194,10 +193,10 @@ class ScriptComparison(JobRunner):
 
     def _closing(self, pair: Pair, loop: ComparisonLoop, is_short: bool) -> StepRecord:
         record, done = loop.close(), loop.steps_done
-        record.remarks += self._caveats.closing(self._asked.dropout, is_short)
+        record.remarks += self._caveats.closing(self.settings.dropout, is_short)
         remarks, sides = record.remarks, pair[:2]
         remarks.unchecked += pair.other.unread() * (loop.reference not in sides) + [_OUTSIDE]
-        if self._judging.drift and self._judging.tolerance != "auto":
+        if self.settings.drift and self.settings.tolerance != "auto":
             remarks.unchecked.append("The tolerance was not applied to the optimizer's state, which tapes only sketch.")
         # A follower that paritylab has stopped at the end of the leader's tape has not run out of steps itself.
         short = [side for side in sides if side.tape.steps <= done and not (side.leader and side.tape.end == STOPPED)]
@@ -208,14 +207,3 @@ class ScriptComparison(JobRunner):
         runs = ", ".join(f"{side} {count}" for side, count in self.counts.items())
         self.emit(Ready({"environment": {"runs": runs or "none"}}))
         return record
-
-
-def from_kept(folder: Path) -> tuple[ScriptComparison, str | Tolerance]:
-    """The comparison whose tapes were kept in `folder`, and its tolerance. It starts no job."""
-    runs = KeptRuns(folder)
-    judging, tapes = runs.request["judging"], runs.request["tapes"]
-    if isinstance(judging["tolerance"], dict):
-        judging["tolerance"] = Tolerance(**judging["tolerance"])
-    given: dict[str, Given] = {side: Tape(tapes[side]) if side in tapes else runs for side in SIDES}
-    comparison = ScriptComparison(given, Asked(**runs.request["asked"]), Judging(**judging), RunOptions(timeout=0))
-    return comparison, judging["tolerance"]

@@ -18,7 +18,8 @@ from paritylab._judge.rules.dropout import masks_used_differently
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._judge.rules.state import same_state
 from paritylab._judge.terms import Terms
-from paritylab._launch.job_runner import JobRunner, Runnable
+from paritylab._launch.commands import Launcher
+from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
 from paritylab._measure.modules import Call, ModuleComparison
 from paritylab._result.finding import Finding
@@ -26,20 +27,9 @@ from paritylab._store.tape import FINISHED, Tape
 
 logger = logging.getLogger("paritylab")
 
-Given = Runnable | Tape
+Given = Launcher | Tape
 _COPIES = 3.0
 """The leader's gradients and parameters, and the follower's gradients."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Asked:
-    steps: int
-    from_step: int = 0
-    dropout: str = "auto"
-    batches: str = "own"
-    precision: str | None = None
-    probe: Probe | None = None
-    same_start: bool = False
 
 
 class Pair(NamedTuple):
@@ -134,8 +124,9 @@ def _half_formats(leader: TapedSide, follower: TapedSide) -> list[dict[str, str 
 class Pairing:
     """The candidate leads where it can, so that it is only read."""
 
-    def __init__(self, jobs: JobRunner, given: dict[str, Given], asked: Asked) -> None:
-        self._jobs, self._given, self._asked = jobs, given, asked
+    def __init__(self, jobs: JobRunner, given: dict[str, Given], probe: Probe | None = None) -> None:
+        self._jobs, self._given, self._probe = jobs, given, probe
+        self._asked = asked = jobs.settings
         tapes = [side for side in given.values() if isinstance(side, Tape)]
         self.without_dropout = tapes[0].header["without_dropout"] if tapes else asked.dropout == "off"
         self._skips = dict.fromkeys(given, tapes[0].header["skip"] if tapes else asked.from_step)
@@ -148,17 +139,8 @@ class Pairing:
         self.dropout_finding: Finding | None = None
 
     def _plan(self, side: str, steps: int) -> Plan:
-        taken = self._asked.batches == "taped"
-        skip = self._skips[side]
-        return Plan(
-            folder="",
-            steps=skip + steps,
-            skip=skip,
-            without_dropout=self.without_dropout,
-            batches=taken,
-            one_seed=self._one_seed,
-            probe=self._asked.probe,
-        )
+        plan = self._asked.plan(self._skips[side] + steps, self._skips[side], self.without_dropout)
+        return dataclasses.replace(plan, one_seed=self._one_seed, probe=self._probe)
 
     def free_run(self, side: str, steps: int) -> tuple[TapedSide, RunRecord | None]:
         if isinstance(given := self._given[side], Tape):
@@ -265,7 +247,7 @@ class Pairing:
     def _in_the_candidates_format(self, pair: Pair, steps: int) -> Pair:
         """Rerun the reference in the half format too. Against fp32, all of that rounding would be noise."""
         leader, follower = pair[:2]
-        if self._asked.probe or not follower.leader or follower.label != "reference":
+        if self._probe or not follower.leader or follower.label != "reference":
             return pair
         if not (choices := _half_formats(leader, follower)):
             return pair

@@ -44,7 +44,7 @@ def train_alone(job: Job, world: World, *_: object) -> None:
     assert side.trainer is not None
     feed = Feed(pickle.loads(job.data[SIDE]), side.recipe.seed)
     with world.narrowed(group_size(side.engine)):
-        for step in range(job.steps):
+        for step in range(job.settings.steps):
             side.trainer.own_backward(step, feed.fetch(step), traced=False)
             side.trainer.own_update(step)
 

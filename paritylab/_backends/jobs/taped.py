@@ -78,9 +78,10 @@ class TapedSnapshot(Snapshot):
         return TapedSnapshot({key: self.entries[key] for key in keys if key in self.entries}, self.facts)
 
     def with_loss(self) -> "TapedSnapshot":
-        self.layout = {LOSS: [Holding(0, Region(()), torch.float64, True, 0)]} | self.layout
-        self.values[LOSS, 0] = torch.tensor(self.facts.loss or 0.0, dtype=torch.float64)
-        return self
+        whole = TapedSnapshot(self.entries, self.facts)
+        whole.layout = {LOSS: [Holding(0, Region(()), torch.float64, True, 0)]} | self.layout
+        whole.values[LOSS, 0] = torch.tensor(self.facts.loss or 0.0, dtype=torch.float64)
+        return whole
 
     def as_the_optimizer_sees(self) -> "TapedSnapshot":
         """With clipped gradients in the place of raw ones."""

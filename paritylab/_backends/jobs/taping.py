@@ -7,10 +7,10 @@ from pathlib import Path
 
 from paritylab._core.errors import ParityError
 from paritylab._core.words import counted
-from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Launcher
-from paritylab._launch.job import Announced, Stepped
-from paritylab._launch.job_runner import JobRunner, RunOptions
+from paritylab._launch.job import Said, Stepped
+from paritylab._launch.job_runner import JobRunner
+from paritylab._launch.settings import Settings
 from paritylab._result.log import StepRows
 from paritylab._store.tape import index_files, seal_index
 
@@ -20,9 +20,9 @@ _PARTS = ("tensors", "turns", "batches")
 class Taping(JobRunner):
     """It writes beside the folder's present tape, and replaces that only once the new one is whole."""
 
-    def __init__(self, launcher: Launcher, folder: Path, plan: Plan, overwrite: bool, options: RunOptions) -> None:
-        super().__init__(options)
-        self._launcher, self._folder, self._plan = launcher, folder, plan
+    def __init__(self, launcher: Launcher, folder: Path, overwrite: bool, settings: Settings) -> None:
+        super().__init__(settings)
+        self._launcher, self._folder = launcher, folder
         self._replaces = index_files(folder)
         if self._replaces and not overwrite:
             raise ParityError(f"{folder} already holds a tape. Choose another folder, or pass overwrite (--overwrite).")
@@ -34,9 +34,8 @@ class Taping(JobRunner):
     def work(self) -> None:
         draft = self._folder / f".{uuid.uuid4().hex}.part" if self._replaces else self._folder
         try:
-            run = self.start(
-                "job", self._launcher, dataclasses.replace(self._plan, folder=str(draft)), "it writes the tape"
-            )
+            plan = self.settings.plan(self.settings.steps, self.settings.from_step, self.settings.dropout != "keep")
+            run = self.start("job", self._launcher, dataclasses.replace(plan, folder=str(draft)), "it writes the tape")
             try:
                 self.wait(run)
             finally:  # the steps that a failed or interrupted job has finished stay on the tape
@@ -45,8 +44,8 @@ class Taping(JobRunner):
                     seal_index(index)
             if run.failure:
                 raise ParityError(run.failure)
-            if (steps := run.step + 1) < self._plan.steps - self._plan.skip:
-                self.emit(Announced(f"The job ended early, so the tape has only {counted(steps, 'step')}."))
+            if (steps := run.step + 1) < plan.steps - plan.skip:
+                self.emit(Said("announcement", f"The job ended early, so the tape has only {counted(steps, 'step')}."))
             if self._replaces:
                 for old in [*self._replaces, *(self._folder / part for part in _PARTS)]:
                     shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from paritylab._cli.selfcheck.checks import FAULTY_STEP, STEPS, Check
-from paritylab._cli.selfcheck.rows import Row
+from paritylab._cli.selfcheck.checks import FAULTY_STEP, STEPS, Check, Row
 
 FORMAT, VERSION = "paritylab-selfcheck", 1
 _WIDTH = 100

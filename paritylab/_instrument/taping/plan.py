@@ -40,8 +40,8 @@ class Probe:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    folder: str
-    """Where it writes."""
+    folder: str = ""
+    """Where the job writes its tape. If empty, a temporary folder is chosen as it starts."""
     steps: int
     """It stops after this many, counting those that it skips."""
     skip: int = 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
 from paritylab._core.trees import named_tensors, row_digests
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import rank_and_size
+from paritylab._instrument.facts import WRAPPERS, rank_and_size
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler, Patch, Patches
 from paritylab._instrument.substep import SubStep
@@ -27,14 +27,6 @@ from paritylab._state.keyed import Shards, read_gradients, read_state
 from paritylab._state.names import is_a
 from paritylab._store.downloads import Later
 from paritylab._store.tape_files import TapeFiles
-
-_AVERAGING = (
-    "DistributedDataParallel",
-    "FullyShardedDataParallel",
-    "FSDPModule",
-    "ShardedDataParallel",
-    "DeepSpeedEngine",
-)
 
 
 def _rows(given: dict[str, Tensor]) -> list[tuple[int, ...]]:
@@ -84,7 +76,7 @@ class Probing(Action):
             rank=rank,
             index=self._job.substep.backward_passes,
             rows=_rows(given),
-            averaged=any(is_a(module, kind) for kind in _AVERAGING),
+            averaged=is_a(module, *WRAPPERS),
             calls=[],
             compiled=not Tracer(modules).usable or is_a(module, "OptimizedModule"),
             divisor=ranks,

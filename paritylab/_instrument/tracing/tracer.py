@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -12,14 +13,30 @@ from torch import Tensor, nn
 
 from paritylab._core.torch_private import in_functorch_transform
 from paritylab._core.trees import map_tensors, named_tensors
-from paritylab._instrument.tracing.arguments import bound
 from paritylab._instrument.tracing.distances import gap
 from paritylab._instrument.tracing.guide import Guide
-from paritylab._instrument.tracing.trace import LOSS_GATE, Call, Crossing, Gate, Operation, OperatorTrace, Role
 from paritylab._instrument.tracing.operators import Operators, tensors_in
 from paritylab._instrument.tracing.stack import origin
+from paritylab._instrument.tracing.trace import LOSS_GATE, Call, Crossing, Gate, Operation, OperatorTrace, Role
 from paritylab._instrument.tracing.values import Values, host_copy, is_plain, unseen
 from paritylab._measure.trace import ROOT, Trace
+
+
+def bound(module: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The named parameters of its forward that are settings or tensors. A tensor is given as its gate."""
+    gates: dict[int, Gate] = {}
+    for path, value in (*enumerate(args), *kwargs.items()):
+        if isinstance(value, Tensor):
+            gates.setdefault(id(value), Gate(call, True, str(path)))
+    with contextlib.suppress(TypeError, ValueError):  # the call itself will say what is wrong
+        given = inspect.signature(module.forward).bind(*args, **kwargs)
+        given.apply_defaults()
+        return {
+            name: gates.get(id(value), value)
+            for name, value in given.arguments.items()
+            if id(value) in gates or value is None or type(value) in (bool, int, float, str)
+        }
+    return {}
 
 
 class _Boundary(torch.autograd.Function):

@@ -12,8 +12,8 @@ from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median
 from paritylab._judge.floors import Noise
+from paritylab._judge.history import Lasting, SlopeHistory
 from paritylab._judge.rule import Floors, Ruling, judge
-from paritylab._judge.slopes import Lasting, SlopeHistory
 from paritylab._judge.terms import Terms
 
 _Found = TypeVar("_Found")

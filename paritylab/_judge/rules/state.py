@@ -1,21 +1,29 @@
-"""The rules for what is copied or updated: the start, a resume, clipping and the optimizer's step."""
+"""The rules for what is copied or updated: the start, a resume, clipping, and the optimizer's settings and step."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from paritylab._core.formats import EPSILON, coarsest
 from paritylab._core.gaps import Gaps
-from paritylab._core.keys import CARRIED, Key
+from paritylab._core.keys import CARRIED, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import padded_norms
+from paritylab._judge.policy import SAME_SETTING
 from paritylab._judge.rule import Floors, Ruling, judge
 from paritylab._judge.state_floors import copy_floors, start_floors
 from paritylab._judge.terms import Terms
 
 Units = tuple[np.ndarray, np.ndarray]
 """The rounding units in which the candidate and the reference store each tensor."""
+Settings = dict[str, dict[str, Any]]
+"""By parameter. Those of one group are one object."""
+
+# These choose a kernel or belong to a scheduler, and do not change the mathematics of this step.
+_IGNORED = {"foreach", "fused", "capturable", "differentiable", "initial_lr", "max_lr", "min_lr", "name"}
 
 
 def other_start(gaps: Gaps, units: Units, terms: Terms) -> Ruling:
@@ -99,3 +107,30 @@ def noisy_update(gaps: Gaps, shares: np.ndarray, units: np.ndarray, change: np.n
     """Updates that are far off, and could pass only because twins have shown these `shares` of them to be noise."""
     far_off = gaps.distance > units * gaps.norm + policy.DOUBTFUL_ERROR * change
     return far_off & (shares > policy.DOUBTFUL_ERROR / policy.UPDATES.margin)
+
+
+def _gap(seen: Any, expected: Any) -> float:
+    if isinstance(seen, tuple) and isinstance(expected, tuple) and len(seen) == len(expected):
+        return max(map(_gap, seen, expected), default=0.0)
+    if isinstance(seen, int | float) and isinstance(expected, int | float) and seen != expected:
+        return abs(seen - expected) / (abs(expected) or abs(seen))
+    return 0.0 if seen == expected else math.inf
+
+
+def _differences(seen: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
+    ignored = _IGNORED if expected.get("weight_decay") else _IGNORED | {"decoupled_weight_decay"}
+    gaps = {key: _gap(seen[key], value) for key, value in expected.items() if key in seen and key not in ignored}
+    return {key: gap for key, gap in gaps.items() if gap > SAME_SETTING}
+
+
+def differing_settings(candidate: Settings, reference: Settings, trained: Iterable[str]) -> dict[Key, float]:
+    """The relative gap of each setting that differs on a parameter that is being trained."""
+    by_groups: dict[tuple[int, int], dict[str, float]] = {}
+    found: dict[Key, float] = {}
+    wanted = set(trained) & candidate.keys()
+    for name, expected in reference.items():
+        if name in wanted:
+            if (pair := (id(candidate[name]), id(expected))) not in by_groups:
+                by_groups[pair] = _differences(candidate[name], expected)
+            found |= {Key(Kind.SETTING, name, setting): gap for setting, gap in by_groups[pair].items()}
+    return found

@@ -10,13 +10,12 @@ import ipywidgets as widgets
 from paritylab._api.diffing import Folders, FollowingRun
 from paritylab._api.result import Result
 from paritylab._api.run import Run
-from paritylab._api.settings import Settings
 from paritylab._core.errors import ParityError
 from paritylab._core.words import listed
 from paritylab._launch.client import server
+from paritylab._launch.settings import Settings
 from paritylab._notebook.lab.board import Board
-from paritylab._notebook.lab.clickable import Html
-from paritylab._notebook.lab.controls import button, dropdown, group, on_change, reveal, row
+from paritylab._notebook.lab.controls import Html, button, dropdown, group, on_change, reveal, row
 from paritylab._notebook.lab.plan import Form, Plan
 from paritylab._notebook.lab.progress import Progress
 from paritylab._notebook.lab.recipe_form import RecipeForm

@@ -9,8 +9,7 @@ from paritylab._api.result import Result
 from paritylab._api.run import remember
 from paritylab._core.errors import ParityError
 from paritylab._core.words import counted
-from paritylab._notebook.lab.clickable import Html
-from paritylab._notebook.lab.controls import button, dropdown, entry, on_change, reveal, row
+from paritylab._notebook.lab.controls import Html, button, dropdown, entry, on_change, reveal, row
 from paritylab._notebook.lab.plots import Plots
 from paritylab._notebook.lab.tools import Tools, problem
 from paritylab._result.tolerance import CHOICES, Tolerance

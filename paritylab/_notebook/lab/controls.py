@@ -1,9 +1,12 @@
-"""ipywidgets, sized to their labels."""
+"""The lab's widgets: ipywidgets sized to their labels, and HTML that reports clicks."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
+import traitlets
 
 _LABELLED: dict[str, Any] = {"style": {"description_width": "initial"}}
 
@@ -81,3 +84,22 @@ def reconnect(*used: Any) -> None:
 def on_change(action: Callable[[], object], *controls: Any) -> None:
     for control in controls:
         control.observe(lambda _: action(), "value")
+
+
+class Html(anywidget.AnyWidget):
+    """Unlike ipywidgets' HTML, it reports what the user does, and never hands its text to MathJax."""
+
+    _esm = (Path(__file__).parent / "clickable.js").read_text(encoding="utf-8")
+    markup = traitlets.Unicode().tag(sync=True)
+    chart = traitlets.Bool().tag(sync=True)
+    """Report hovering, dragging, keys and its width, not only clicks on buttons."""
+
+    def __init__(self, on_event: Callable[[dict[str, Any]], None] | None = None, **traits: Any) -> None:
+        super().__init__(**traits)
+        self.add_class("paritylab-clickable")
+        self.layout.margin = "0"
+        if on_event:
+            self.on_msg(lambda widget, content, buffers: on_event(content))
+
+    def show(self, markup: object) -> None:
+        self.markup = str(markup)

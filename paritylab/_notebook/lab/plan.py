@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from paritylab._api.comparison import launch
 from paritylab._api.run import Run
-from paritylab._api.settings import Settings
+from paritylab._launch.settings import Settings
 from paritylab._result.tolerance import Tolerance
 
 

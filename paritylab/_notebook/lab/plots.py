@@ -8,8 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from paritylab._notebook.lab.clickable import Html
-from paritylab._notebook.lab.controls import button, checkbox, dropdown, entry, on_change, reveal, row
+from paritylab._notebook.lab.controls import Html, button, checkbox, dropdown, entry, on_change, reveal, row
 from paritylab._result import Outcome
 from paritylab._result.log import Series
 from paritylab._views import charts, report, tensor_charts, text

@@ -9,12 +9,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from paritylab._api.comparison import check_recipes
-from paritylab._api.settings import Settings
 from paritylab._core.errors import ParityError, RecipeError
 from paritylab._core.options import options_of
 from paritylab._core.words import counted, listed
 from paritylab._diagnose.differences import like_for_like
 from paritylab._launch.placement import gpu_count, place
+from paritylab._launch.settings import Settings
 from paritylab._notebook.lab.controls import Folded, checkbox, dropdown, entry, group, on_change, reveal, row
 from paritylab._notebook.lab.fields import Fields
 from paritylab._notebook.lab.plan import Plan, starter

@@ -9,8 +9,7 @@ import ipywidgets as widgets
 
 from paritylab._api.result import Result, write_report
 from paritylab._core.errors import ParityError
-from paritylab._notebook.lab.clickable import Html
-from paritylab._notebook.lab.controls import button, entry, reveal, row
+from paritylab._notebook.lab.controls import Html, button, entry, reveal, row
 from paritylab._result.log import Series
 from paritylab._views.grid import key_of_first
 from paritylab._views.report import render
@@ -71,7 +70,7 @@ class Tools:
     def offer(self, result: Result | None, running: bool) -> None:
         """Saved results and recordings cannot be rerun, and scripts have no options to switch back."""
         for name, control in self._reruns.items():
-            able = result and (result._explainer if name == "Explain" else result._investigator)
+            able = result and result._investigator and (name != "Explain" or result._investigator.explains)
             reveal(control, result and able and (result.first or (name == "Inspect" and self._in_focus(result))))
             control.disabled = running or self._busy
 

@@ -9,8 +9,7 @@ from paritylab._api.run import remember
 from paritylab._api.sweeping import Sweep
 from paritylab._core.errors import ParityError
 from paritylab._notebook.lab.board import Board
-from paritylab._notebook.lab.clickable import Html
-from paritylab._notebook.lab.controls import button, entry, row
+from paritylab._notebook.lab.controls import Html, button, entry, row
 from paritylab._notebook.lab.standby import Standby
 from paritylab._notebook.lab.tools import export, problem
 from paritylab._views.report import render

@@ -1,19 +1,20 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
 
-from paritylab._backends.in_process.converted import Convert
 from paritylab._core.errors import ParityError, RecipeError
 from paritylab._core.options import option, validate_options
-from paritylab._launch.job_runner import RunOptions
+from paritylab._instrument.taping.plan import Plan
 from paritylab._result.tolerance import Tolerance, checked_tolerance
 from paritylab._store.tape import STOPPED, Tape
 from paritylab.script import Script
 
+Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "keep_files")
 
 
@@ -61,9 +62,12 @@ class Settings:
     precision: Literal["tf32", "bf16", "fp16"] | None = option(None, "A coarser format, in use where it cannot be seen")
     keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
 
-    def run_options(self) -> RunOptions:
-        kept = str(Path(self.keep_files.strip()).expanduser().resolve()) if self.keep_files else None
-        return RunOptions(self.timeout, kept)
+    def plan(self, steps: int, skip: int, without_dropout: bool) -> Plan:
+        return Plan(steps=steps, skip=skip, without_dropout=without_dropout, batches=self.batches == "taped")
+
+    @property
+    def kept_files(self) -> str | None:
+        return str(Path(self.keep_files.strip()).expanduser().resolve()) if self.keep_files else None
 
     def __post_init__(self) -> None:
         if isinstance(given := cast(object, self.keep_files), os.PathLike):
