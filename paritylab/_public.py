@@ -8,37 +8,15 @@ from paritylab._api.result import Result, load
 from paritylab._api.run import Run
 from paritylab._api.scripts import tape
 from paritylab._api.sweeping import sweep
-from paritylab._core.errors import FormatError, ParityError, RecipeError, RunError
+from paritylab._core import FormatError, ParityError, RecipeError, RunError
 from paritylab._core.version import __version__
 from paritylab._notebook.entry import lab
-from paritylab._result.finding import Finding
-from paritylab._result.tolerance import Tolerance
+from paritylab._result import Finding, Tolerance
 from paritylab.recipe import Hooks, Recipe, Resume
 from paritylab.script import Script
 
 __all__ = [
-    "Finding",
-    "FormatError",
-    "Hooks",
-    "ParityError",
-    "Recipe",
-    "RecipeError",
-    "Result",
-    "Resume",
-    "Run",
-    "RunError",
-    "Script",
-    "Tolerance",
-    "__version__",
-    "assert_parity",
-    "compare",
-    "diff",
-    "engines",
-    "examples",
-    "lab",
-    "load",
-    "record",
-    "start",
-    "sweep",
-    "tape",
-]
+    "Finding", "FormatError", "Hooks", "ParityError", "Recipe", "RecipeError", "Result", "Resume", "Run", "RunError",
+    "Script", "Tolerance", "__version__", "assert_parity", "compare", "diff", "engines", "examples", "lab", "load",
+    "record", "start", "sweep", "tape",
+]  # fmt: skip

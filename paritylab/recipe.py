@@ -9,9 +9,9 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paritylab._core import RecipeError, option, validate_options
 from paritylab._core.batches import KeptBatches
-from paritylab._core.errors import RecipeError, check_installed
-from paritylab._core.options import option, validate_options
+from paritylab._core.errors import check_installed
 from paritylab._core.precision import TF32_LABEL
 from paritylab.engines import Engine, Plain, sync_batchnorm
 

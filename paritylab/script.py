@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab._core.secrets import redacted, secrets_in
 
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1", "&>"}

@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from paritylab import engines
+from paritylab._core import listed
 from paritylab._core.secrets import redacted, secrets_in
-from paritylab._core.words import listed
 from paritylab._diagnose.differences import differing_fields, shown
 from paritylab._launch.settings import Settings, usual_drift
-from paritylab._result.tolerance import Tolerance
+from paritylab._result import Tolerance
 from paritylab.examples.faults import unplanted
 from paritylab.examples.origins import origin_of
 from paritylab.recipe import Hooks, Recipe
@@ -35,7 +35,7 @@ def user_names() -> dict[str, Any]:
 
 
 def _lambda_source(function: types.FunctionType) -> str | None:
-    """Only where it is certain which of the lambdas on its line it is."""
+    """A lambda's source, if it is certain which of the lambdas on its line it is."""
     code = function.__code__
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
@@ -99,22 +99,16 @@ class CodeGenerator:
         if getattr(engines, kind.__name__, None) is kind:
             self.engines.add(maker := kind.__name__)
         else:
-            maker = (
-                self.expression(kind, "engine") if isinstance(value, engines.Engine) else f"paritylab.{kind.__name__}"
-            )
-        defaults = {
-            field.name: field.default_factory() if callable(field.default_factory) else field.default
-            for field in dataclasses.fields(value)
-            if field.init
-        }
-        given = {name: getattr(value, name) for name in defaults}
-        given = {
-            k: v for k, v in given.items() if k == "world_size" or type(v) is not type(defaults[k]) or v != defaults[k]
-        }
+            is_engine = isinstance(value, engines.Engine)
+            maker = self.expression(kind, "engine") if is_engine else f"paritylab.{kind.__name__}"
+        fields = [field for field in dataclasses.fields(value) if field.init]
+        usual = {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields}
+        given = {name: getattr(value, name) for name in usual}
+        given = {k: v for k, v in given.items() if k == "world_size" or type(v) is not type(usual[k]) or v != usual[k]}
         return f"{maker}({', '.join(self.arguments(given))})"
 
     def _function(self, value: Any, role: str) -> str | None:
-        """One that can be imported, or a lambda's source. Never that of data, which may spell out a batch."""
+        """An importable name, or a lambda's source. The source of `data` is never used: it may hold a batch."""
         module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
         if module and module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
             self.modules.add(module)
@@ -149,9 +143,7 @@ class CodeGenerator:
 
         def effort(base: tuple[Recipe, str | None]) -> tuple[int, int]:
             values = [getattr(recipe, name) for name in differing_fields(base[0], recipe)]
-            return sum(callable(value) or (isinstance(value, Hooks) and value != Hooks()) for value in values), len(
-                values
-            )
+            return sum(callable(v) or (isinstance(v, Hooks) and v != Hooks()) for v in values), len(values)
 
         related = [base for base in self._bases(recipe) if base[0].data is recipe.data or base[0].model is recipe.model]
         if not related:
@@ -162,7 +154,7 @@ class CodeGenerator:
         return f"{expression}.replace({', '.join(changes)})" if changes else str(expression)
 
     def _built_in(self, recipe: Recipe) -> str:
-        """Made once for both sides, which then share their functions."""
+        """The variable that holds a built-in recipe. It is made once, so that both sides share its functions."""
         origin = origin_of(recipe)
         assert origin is not None
         given = [*map(repr, origin.arguments), *self.arguments(origin.options)]
@@ -190,9 +182,7 @@ def repeat_code(reference: Any, candidate: Any, settings: Settings, names: Mappi
     lines = [f"import {module}" for module in sorted({"paritylab", *generator.modules})]
     lines += [f"from paritylab.engines import {', '.join(sorted(generator.engines))}"] if generator.engines else []
     lines += ["", *([f"# Run this where you have defined {listed(generator.used, 8)}."] if generator.used else [])]
-    lines += [
-        f"# Define {name} first: it is {what}, which has no name here." for name, what in generator.unnamed.items()
-    ]
+    lines += [f"# Define {n} first: it is {what}, which has no name here." for n, what in generator.unnamed.items()]
     lines += [f"{name} = {call}" for name, call in generator.prelude.items()]
     target = "parity_result" if "result" in generator.used else "result"
     return "\n".join([*lines, f"{target} = paritylab.compare(", *(f"    {each}," for each in arguments), ")"])

@@ -12,8 +12,8 @@ from paritylab._api.result import Result
 from paritylab._api.run import Run
 from paritylab._api.scripts import Comparable, launch_scripts
 from paritylab._backends.in_process.lockstep import compare_recipes
+from paritylab._core import RecipeError
 from paritylab._core.environment import versions
-from paritylab._core.errors import RecipeError
 from paritylab._diagnose.differences import differing_fields, options_shown, shared_hooks, shared_split, title_of
 from paritylab._launch import torchrun
 from paritylab._launch.client import Workers
@@ -21,8 +21,7 @@ from paritylab._launch.job import SIDES, new_job
 from paritylab._launch.placement import Placement, gpu_count, place
 from paritylab._launch.serialization import serialized, with_repeatable_data
 from paritylab._launch.settings import FOR_SCRIPTS, Convert, Settings, is_job, usual_drift, usual_steps
-from paritylab._result import About
-from paritylab._result.tolerance import Tolerance
+from paritylab._result import About, Tolerance
 from paritylab.examples.faults import check_faults_are_reached
 from paritylab.recipe import Recipe, check_runnable, stand_ins
 

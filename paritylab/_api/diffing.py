@@ -8,12 +8,9 @@ from typing import Any
 from paritylab._api.result import Result
 from paritylab._api.run import Run, remember
 from paritylab._backends.jobs.recordings import RecordingComparison
-from paritylab._core.errors import RecipeError
-from paritylab._core.formats import EPSILON
+from paritylab._core import EPSILON, RecipeError
 from paritylab._launch.job import Ready, Stepped
-from paritylab._result import About
-from paritylab._result.log import Log
-from paritylab._result.tolerance import checked_tolerance, smallest_atol, stored_rtols
+from paritylab._result import About, Log, checked_tolerance, smallest_atol, stored_rtols
 from paritylab._store.recording import Folders
 from paritylab._store.waiting import Waiter
 
@@ -24,9 +21,7 @@ def _plain(folders: Any) -> Any:
 
 def _about(reference: Folders, candidate: Folders, options: dict[str, Any]) -> About:
     first, second = _plain(reference), _plain(candidate)
-    given = "".join(
-        f", {name}={_plain(value) if name == 'twin' else value!r}" for name, value in options.items() if value
-    )
+    given = "".join(f", {name}={_plain(v) if name == 'twin' else v!r}" for name, v in options.items() if v)
     code = f"import paritylab\n\nresult = paritylab.diff({first!r}, {second!r}{given})"
     return About(title=f"{second} against {first}", sketched=True, code=code)
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paritylab._api.code_generation import repeat_code
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import Option, options_of
+from paritylab._core import RecipeError, options_of
+from paritylab._core.options import Option
 from paritylab._diagnose.differences import like_for_like, with_options
 from paritylab._launch.settings import Convert, Settings, is_job, usual_drift, usual_steps
-from paritylab._result.tolerance import CHOICES, Tolerance
+from paritylab._result import Tolerance
+from paritylab._result.tolerance import CHOICES
 from paritylab._store.tape import index_files
 from paritylab.engines.catalog import engine_classes, engine_named
 from paritylab.examples import plant
@@ -24,7 +25,7 @@ from paritylab.recipe import Recipe, Resume
 from paritylab.script import Script
 
 _SHARED_FIELDS = ("clip_norm", "seed")
-"""Set on both sides, since a difference in them is no wrapper's doing."""
+"""These flags apply to both sides, since no wrapper causes a difference in them."""
 _CHANGING = ("engine", "resume_at", "fault", "fault_step", "fault_tensor")
 
 
@@ -71,19 +72,11 @@ def add_option(group: Any, option: Option, help: str) -> None:
 def add_pairing_flags(parser: argparse.ArgumentParser, named: str) -> None:
     """`named` says how to name a recipe or a function."""
     parser.add_argument("--candidate", metavar="RECIPE", help=f"the candidate's own recipe, Script or tape ({named})")
-    parser.add_argument(
-        "--convert",
-        metavar="FUNCTION",
-        help=f"maps a dict of the candidate's tensors to the reference's names and layouts ({named})",
-    )
-    parser.add_argument(
-        "--same-start", action="store_true", help="the reference takes the candidate's starting weights"
-    )
-    parser.add_argument(
-        "--drift",
-        action=argparse.BooleanOptionalAction,
-        help="also run the reference on its own; by default for recipes",
-    )
+    maps = f"maps a dict of the candidate's tensors to the reference's names and layouts ({named})"
+    parser.add_argument("--convert", metavar="FUNCTION", help=maps)
+    parser.add_argument("--same-start", action="store_true", help="start the reference from the candidate's weights")
+    drift = "also run the reference on its own; by default for recipes"
+    parser.add_argument("--drift", action=argparse.BooleanOptionalAction, help=drift)
 
 
 def add_tolerance_flags(parser: argparse.ArgumentParser) -> None:
@@ -98,11 +91,8 @@ def add_comparison_flags(parser: argparse.ArgumentParser, named: str) -> None:
     )
     add_pairing_flags(parser, named)
     parser.add_argument("--engine", help=f"the candidate's: {', '.join(engine_classes())}")
-    parser.add_argument(
-        "--reference",
-        default="like-for-like",
-        help="like-for-like (default: it splits the batch as the candidate does), as-written, or an engine's name",
-    )
+    kinds = "like-for-like (default: it splits the batch as the candidate does), as-written, or an engine's name"
+    parser.add_argument("--reference", default="like-for-like", help=kinds)
     parser.add_argument("--steps", type=int, help="by default 20, or a shorter tape's")
     add_tolerance_flags(parser)
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda")
@@ -165,9 +155,8 @@ class Names:
             return self.known.setdefault(name, (self._namespace or {}).get(name))
         taken = self._sources.setdefault(attribute, source) != source
         module = Path(source).stem if source.endswith(".py") else source
-        return self.known.setdefault(
-            f"{module}.{attribute}" if taken else attribute, self._contents(source).get(attribute)
-        )
+        expression = f"{module}.{attribute}" if taken else attribute
+        return self.known.setdefault(expression, self._contents(source).get(attribute))
 
     def _contents(self, source: str) -> dict[str, Any]:
         if not source.endswith(".py"):

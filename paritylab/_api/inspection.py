@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from paritylab._core.errors import ParityError
+from paritylab._core import Key, ParityError, named_tensors
 from paritylab._core.files import write_whole
-from paritylab._core.keys import Key
-from paritylab._core.trees import named_tensors
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._locate.capture import Capture, on_host
-from paritylab._result.finding import place_named
+from paritylab._result import place_named
 from paritylab._views import inspected, located
 
 if TYPE_CHECKING:

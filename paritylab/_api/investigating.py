@@ -9,9 +9,7 @@ from typing import Any, ClassVar
 from paritylab._api.result import Result
 from paritylab._api.run import Run, Source, explained, keeping_latest, remember
 from paritylab._backends.in_process.inquiry import Inquiry
-from paritylab._core.errors import ParityError, RunError
-from paritylab._core.keys import CARRIED, Key, Kind
-from paritylab._core.site import Place
+from paritylab._core import CARRIED, Key, Kind, ParityError, Place, RunError
 from paritylab._diagnose.explaining import Explanation, explain
 from paritylab._instrument.tracing.stack import definition
 from paritylab._launch import torchrun
@@ -27,7 +25,7 @@ from paritylab._reproduce.capturing import CapturingHistory
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.reproducing import Reproducer
 from paritylab._reproduce.shrinking import Compared, Shrinker
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 from paritylab.recipe import Recipe
 
 
@@ -62,7 +60,7 @@ class RecipeInvestigator:
         return self.ask(Inspecting(step, key, least_error))
 
     def _with_line(self, place: Place, key: Key) -> Place:
-        """That of the recipe's function, if only one differs."""
+        """The place, with the first line of the recipe's function that differs between the sides."""
         fields = {
             Kind.START: ("model", "hooks.after_wrap"),
             Kind.INPUT: ("data", "split"),
@@ -78,7 +76,7 @@ class RecipeInvestigator:
         return dataclasses.replace(place, stack=tuple(lines[:1]), suspects=tuple(lines[1:]))
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str = "") -> Place:
-        """Its workers know the formats themselves."""
+        """`coarsest_format` is not needed here, since the workers read the formats from the recipes."""
         if place := place_of_difference(finding, key):
             return self._with_line(place, key)
         if key.kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT):
@@ -93,9 +91,7 @@ class RecipeInvestigator:
     def explain(self, result: Result) -> Explanation:
         first = result.first
         assert first is not None
-        steps = (
-            max([first.detected_at, *(each.resume.at for each in (self.reference, self.candidate) if each.resume)]) + 1
-        )
+        steps = 1 + max([first.detected_at, *(r.resume.at for r in (self.reference, self.candidate) if r.resume)])
         drift = self.settings.drift or result.tolerance != "auto"
         settings = dataclasses.replace(
             self.settings, steps=steps, tolerance=result.tolerance, stop_at_first=True, drift=drift
@@ -122,14 +118,9 @@ class RecipeInvestigator:
         if torchrun.inside_torchrun():
             raise ParityError("write_reproducer() starts its own ranks. Run the comparison without torchrun.")
         steps = max(finding.detected_at, finding.step) + 1
-        whole = Problem(
-            reference=self.reference,
-            candidate=self.candidate,
-            steps=steps,
-            convert=self.settings.convert,
-            same_start=self.settings.same_start,
-            device=self.job.placement.kind,
-        ).window(0, steps)
+        own: dict[str, Any] = {"convert": self.settings.convert, "same_start": self.settings.same_start}
+        own |= {"steps": steps, "device": self.job.placement.kind}
+        whole = Problem(reference=self.reference, candidate=self.candidate, **own).window(0, steps)
         history = self.ask(CapturingHistory(steps - 1, {max(finding.step - 1, 0), finding.step}))
         shrinker = Shrinker(self._compare, finding, lambda: self.locate(finding, key))
         with keeping_latest():

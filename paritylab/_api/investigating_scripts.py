@@ -9,10 +9,7 @@ from typing import Any, ClassVar
 from paritylab._api.investigating import answer_of
 from paritylab._api.result import NO_RECIPES, Result
 from paritylab._backends.jobs.pairing import Given
-from paritylab._core.errors import ParityError
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import GRADIENTS, Key, Kind
-from paritylab._core.site import Place
+from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
 from paritylab._instrument.taping.plan import Probe
@@ -23,7 +20,7 @@ from paritylab._locate.naming import place_of_difference
 from paritylab._reproduce import of_comparison, reproducing
 from paritylab._reproduce.program import Program
 from paritylab._reproduce.reproducing import Reproducer
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 from paritylab._store.tape import Tape
 from paritylab.script import Script
 
@@ -37,7 +34,7 @@ _UNSHRUNK = (
 class ScriptInvestigator:
     explains: ClassVar[bool] = False
     sides: dict[str, Any]
-    """As the user gave them."""
+    """The two sides as the user gave them."""
     given: dict[str, Given]
     settings: Settings
     directory: Path = dataclasses.field(default_factory=Path.cwd)
@@ -79,12 +76,7 @@ class ScriptInvestigator:
             self._check_runs("locate()", "candidate")
             return self._rerun(finding.step, key, lambda rerun: rerun.in_update(finding), writes=True)
         self._check_runs("locate()", *self.given)
-        probe = {
-            "traces": True,
-            "replays": True,
-            "writes": key.kind in GRADIENTS,
-            "unit": EPSILON[coarsest_format],
-        }
+        probe = {"traces": True, "replays": True, "writes": key.kind in GRADIENTS, "unit": EPSILON[coarsest_format]}
         return self._rerun(finding.step, key, lambda rerun: rerun.in_passes(finding), **probe)
 
     def _from_anywhere(self, side: str) -> Any:
@@ -99,7 +91,6 @@ class ScriptInvestigator:
         names = ("from_step", "dropout", "batches", "precision", "same_start", "timeout")
         settings = {name: own for name in names if (own := getattr(self.settings, name)) != getattr(Settings, name)}
         sides = {side: self._from_anywhere(side) for side in self.sides}
-        draft = of_comparison.of_jobs(
-            Program(of_comparison.RESERVED), sides, {"steps": finding.detected_at + 1} | settings
-        )
+        settings = {"steps": finding.detected_at + 1} | settings
+        draft = of_comparison.of_jobs(Program(of_comparison.RESERVED), sides, settings)
         return reproducing.write_first_that_shows([draft], finding, lambda _: [_UNSHRUNK], folder, timeout=None)

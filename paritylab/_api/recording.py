@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import options_of
+from paritylab._core import RecipeError, options_of
 from paritylab._instrument.recorder import Recorder, RecordingOptions
 
 
@@ -25,13 +24,11 @@ def record(
         full_steps: Steps at which tensors are stored in full, not only as sketches.
         full_names: Name patterns of the tensors to store in full.
         inputs: Store the inputs' values, not only digests of their rows.
-        twin: Nudge the starting parameters by one rounding unit of `twin_precision`. This changes the run.
+        twin: Perturb the starting parameters by one rounding unit of `twin_precision`. This changes the run.
         overwrite: Replace a recording that is already in the folder.
     """
     if model is not None and not isinstance(model, nn.Module):
-        raise RecipeError(
-            f"record takes a folder, a model and an optimizer, but the model is a {type(model).__name__}."
-        )
+        raise RecipeError(f"record takes a folder, a model and an optimizer. The model is a {type(model).__name__}.")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise RecipeError(
             f"record takes a folder, a model and an optimizer, but the optimizer is a {type(optimizer).__name__}."

@@ -1,4 +1,4 @@
-"""What the user holds."""
+"""The result of a comparison, as users get it."""
 
 import dataclasses
 import functools
@@ -9,17 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from paritylab._api.code_generation import judged_again
 from paritylab._api.inspection import Inspection
 from paritylab._api.site import Site
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import Key
-from paritylab._core.site import Place
+from paritylab._core import Key, ParityError, Place
 from paritylab._diagnose.explaining import Explanation
 from paritylab._locate.capture import Capture
 from paritylab._reproduce import checking
 from paritylab._reproduce.reproducing import Reproducer
-from paritylab._result import About, Outcome, choosing, storage
-from paritylab._result.finding import Finding, place_named
-from paritylab._result.log import Log
-from paritylab._result.tolerance import Tolerance, checked_tolerance
+from paritylab._result import About, Finding, Log, Outcome, Tolerance, checked_tolerance, choosing, place_named, storage
 from paritylab._store.recording import Recording
 from paritylab._store.tape import Tape, index_files
 from paritylab._views import report, text
@@ -118,7 +113,7 @@ class Result(Outcome):
 
     @property
     def _site(self) -> Site | None:
-        """The first finding's, once it has been asked for."""
+        """The site of the first finding, once `locate` has been called."""
         return self._sites.get(self._log.findings[0]) if self.first and self._log.findings else None
 
     def save(self, path: Path) -> None:

@@ -12,12 +12,9 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from paritylab._api.result import Result
-from paritylab._core.errors import RunError
-from paritylab._core.words import counted
+from paritylab._core import RunError, counted
 from paritylab._launch.job import Event, Failed, Ready, Said, Stepped
-from paritylab._result import About
-from paritylab._result.log import Log
-from paritylab._result.tolerance import Tolerance, smallest_atol, stored_rtols
+from paritylab._result import About, Log, Tolerance, smallest_atol, stored_rtols
 
 _KEPT_OUTPUT = 20_000
 _latest: list[Callable[[], Any]] = []

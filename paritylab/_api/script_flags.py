@@ -10,7 +10,7 @@ from typing import Any
 from paritylab._api import flags
 from paritylab._api.comparison import start
 from paritylab._api.run import Run
-from paritylab._core.options import options_of
+from paritylab._core import options_of
 from paritylab._launch.settings import FOR_SCRIPTS, Settings
 from paritylab.recipe import Recipe
 from paritylab.script import Script
@@ -55,7 +55,5 @@ def side_named(text: str, names: Mapping[str, Any] | None = None) -> Any:
 
 def start_check(given: argparse.Namespace, names: Mapping[str, Any] | None = None) -> Run:
     plain = {name: getattr(given, name) for name in ("steps", "drift", "same_start", "stop_at_first")}
-    settings: dict[str, Any] = flagged_settings(given, (*FOR_SCRIPTS, "timeout")) | {
-        "tolerance": flags.tolerance(given)
-    }
+    settings: Any = flagged_settings(given, (*FOR_SCRIPTS, "timeout")) | {"tolerance": flags.tolerance(given)}
     return start(side_named(given.reference, names), side_named(given.candidate, names), **plain, **settings)

@@ -12,7 +12,7 @@ from paritylab._backends.jobs import solo
 from paritylab._backends.jobs.comparing import ScriptComparison
 from paritylab._backends.jobs.pairing import Given
 from paritylab._backends.jobs.taping import Taping
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab._core.secrets import redacted, secrets_in
 from paritylab._launch.commands import Command, Launcher
 from paritylab._launch.job import SIDES, Job, new_job
@@ -68,16 +68,14 @@ def _opened(given: Any, side: str, settings: Settings) -> Given:
 
 
 def _title(given: Any) -> str:
-    """Not a command's arguments: they may hold access tokens, and results are passed around."""
+    """A side's title. A command's arguments are left out: they may hold tokens, and results are passed around."""
     if isinstance(given, Script):
         names = [Path(word).name for word in given.command]
         shown = dict.fromkeys([names[0], *(name for name in names if name.endswith((".py", ".sh")))])
         return redacted(shlex.join(shown), secrets_in(given.command, given.env))
-    return (
-        repr(given.engine)
-        if isinstance(given, Recipe)
-        else f"the tape {given if isinstance(given, list) else os.fspath(given)}"
-    )
+    if isinstance(given, Recipe):
+        return repr(given.engine)
+    return f"the tape {given if isinstance(given, list) else os.fspath(given)}"
 
 
 def launch_jobs(sides: dict[str, Any], given: dict[str, Given], about: About, settings: Settings) -> Run:
@@ -93,15 +91,9 @@ def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str
     recipes = [each for each in sides.values() if isinstance(each, Recipe)]
     first, second = _title(reference), _title(candidate)
     otherwise = ", started in different ways" * (isinstance(reference, Script) and reference != candidate)
-    about = About(
-        title=f"{second} against {first}" if first != second else f"Two runs of {first}{otherwise}",
-        steps=settings.steps - settings.from_step,
-        stand_ins=[
-            label for each in recipes for label in stand_ins(each, place((each,), settings.device, gpu_count()).kind)
-        ],
-        code=code,
-        drift=False,
-    )
+    title = f"{second} against {first}" if first != second else f"Two runs of {first}{otherwise}"
+    labels = [label for r in recipes for label in stand_ins(r, place((r,), settings.device, gpu_count()).kind)]
+    about = About(title=title, steps=settings.steps - settings.from_step, stand_ins=labels, code=code, drift=False)
     return launch_jobs(sides, given, about, settings)
 
 

@@ -4,7 +4,7 @@ import linecache
 import sys
 from dataclasses import dataclass, field
 
-from paritylab._core.site import Place
+from paritylab._core import Place
 from paritylab._views import located
 
 

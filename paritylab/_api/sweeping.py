@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from paritylab._api.comparison import check_recipes, launch
 from paritylab._api.result import Path, Result
 from paritylab._api.run import progress_bar, remember
-from paritylab._core.errors import ParityError, RecipeError, RunError
-from paritylab._core.words import counted
+from paritylab._core import ParityError, RecipeError, RunError, counted
 from paritylab._diagnose.differences import differing_fields, shown, with_options
 from paritylab._launch.placement import gpu_count, place
 from paritylab._launch.settings import Settings
-from paritylab._result.tolerance import Tolerance
+from paritylab._result import Tolerance
 from paritylab._views import report, sweep_text, text
 from paritylab.examples.faults import check_faults_are_reached
 from paritylab.recipe import Recipe
@@ -61,13 +60,8 @@ class Sweep:
             first = result.first if result else None
             place = {name: getattr(first, name, None) for name in ("step", "phase", "tensor", "signature")}
             gap = float(result.losses.gap.abs().max()) if result else None
-            return {
-                "verdict": cell.verdict,
-                "ok": bool(result and result.ok),
-                **place,
-                "loss_gap": gap,
-                "reason": cell.reason,
-            }
+            ok = bool(result and result.ok)
+            return {"verdict": cell.verdict, "ok": ok, **place, "loss_gap": gap, "reason": cell.reason}
 
         return pd.DataFrame([cell.options | outcome(cell) for cell in self.cells]).astype({"step": "Int64"})
 
@@ -93,11 +87,7 @@ class Sweep:
 
     def result(self, **options: Any) -> Result:
         """The result of the one cell that has these options."""
-        found = [
-            c
-            for c in self.cells
-            if all(c.options.get(name, c) in (value, shown(value)) for name, value in options.items())
-        ]
+        found = [c for c in self.cells if all(c.options.get(name, c) in (v, shown(v)) for name, v in options.items())]
         if len(found) != 1:
             raise ParityError(f"{len(found)} cells match {options}. Give one value for each of {self._axes}.")
         if found[0].result is None:
@@ -154,20 +144,14 @@ def _labelled(grid: Grid) -> dict[str, list[tuple[Any, Any]]]:
         )
     axes = {}
     for name, values in grid.items():
-        if (
-            isinstance(values, str)
-            or not isinstance(values, Iterable)
-            or not (values := values if isinstance(values, Mapping) else list(values))
-        ):
+        is_list = isinstance(values, Iterable) and not isinstance(values, str)
+        if not is_list or not (values := values if isinstance(values, Mapping) else list(values)):
             raise RecipeError(
                 f"grid[{name!r}] must be a list of values, or a dict from labels to values, but is {values!r}."
             )
         simple = str | int | float | None
-        axes[name] = (
-            list(values.items())
-            if isinstance(values, Mapping)
-            else [(v if isinstance(v, simple) else shown(v), v) for v in values]
-        )
+        unlabelled = [(v if isinstance(v, simple) else shown(v), v) for v in values]
+        axes[name] = list(values.items()) if isinstance(values, Mapping) else unlabelled
     return axes
 
 
@@ -215,9 +199,8 @@ def run_sweep(
             verdict, reason = "invalid", str(error)
         except KeyboardInterrupt:
             interrupted = True
-        cells.append(
-            Cell(len(cells), {name: label for name, (label, _) in zip(axes, combination)}, verdict, reason, result)
-        )
+        labels = {name: label for name, (label, _) in zip(axes, combination)}
+        cells.append(Cell(len(cells), labels, verdict, reason, result))
     swept = Sweep({name: [label for label, _ in values] for name, values in axes.items()}, cells, settings.tolerance)
     remember(lambda: swept)
     return swept

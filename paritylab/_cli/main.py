@@ -19,7 +19,8 @@ from paritylab._api.script_flags import add_check_flags, start_check
 from paritylab._cli import scripts
 from paritylab._cli.selfcheck.checks import all_checks
 from paritylab._cli.selfcheck.command import selfcheck
-from paritylab._core.errors import ParityError, RecipeError, RunError, check_installed
+from paritylab._core import ParityError, RecipeError, RunError
+from paritylab._core.errors import check_installed
 from paritylab._core.version import __version__
 from paritylab._launch.recording import record_command
 
@@ -117,12 +118,8 @@ def _deliver(result: Result, given: argparse.Namespace, finished: bool = True) -
         if speaks:
             print(shown, file=sys.stderr if isinstance(shown, ParityError) else sys.stdout, flush=True)
     if speaks:
-        for path, write in (
-            (given.html, result.to_html),
-            (given.markdown, result.to_markdown),
-            (given.json, result.to_json),
-            (given.save, result.save),
-        ):
+        paths = given.html, given.markdown, given.json, given.save
+        for path, write in zip(paths, (result.to_html, result.to_markdown, result.to_json, result.save)):
             if path:
                 write(path)
                 print(f"Wrote {path}")
@@ -159,9 +156,8 @@ def _record(given: argparse.Namespace, rest: list[str]) -> int:
         return 0
     code, why_nothing = record_command(Path(given.folder), rest, flagged_options(given))
     if why_nothing:
-        raise ParityError(
-            f"Nothing was recorded: {why_nothing}" + f" The command exited with status {code}." * bool(code)
-        )
+        status = f" The command exited with status {code}." * bool(code)
+        raise ParityError(f"Nothing was recorded: {why_nothing}{status}")
     print(f"paritylab: recorded in {given.folder}", file=sys.stderr)
     return code if code >= 0 else 128 - code
 
@@ -197,14 +193,7 @@ def main(arguments: list[str] | None = None) -> int:
     split = words.index("--") if "--" in words else len(words)
     try:
         given = _parser().parse_args(words[:split])
-        commands = {
-            "compare": _compare,
-            "check": _check,
-            "record": _record,
-            "diff": _diff,
-            "selfcheck": _selfcheck,
-            "lab": _lab,
-        }
+        commands = dict(compare=_compare, check=_check, record=_record, diff=_diff, selfcheck=_selfcheck, lab=_lab)
         return commands[given.command](given, words[split + 1 :])
     except (ParityError, OSError) as error:
         print(f"paritylab: {error}", file=sys.stderr)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from paritylab._api.script_flags import add_settings, flagged_settings
 from paritylab._api.scripts import start_tape
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import options_of
+from paritylab._core import RecipeError, options_of
 from paritylab._instrument.recorder import RecordingOptions
 from paritylab._launch.settings import Settings
 from paritylab.script import Script
@@ -44,9 +43,8 @@ def asks_for_tape(given: argparse.Namespace) -> bool:
 
 
 def write_tape(given: argparse.Namespace, command: list[str]) -> None:
-    """It is not opened, since one node has only its own ranks."""
+    """Write the tape without opening it afterwards, since this node may hold only some of its ranks."""
     steps, settings = Settings.steps if given.steps is None else given.steps, flagged_settings(given, _FOR_TAPES)
     with ending_like_an_interrupt():
-        start_tape(Script(command), given.folder, given.overwrite, Settings(steps=steps, **settings)).wait(
-            progress=True
-        )
+        run = start_tape(Script(command), given.folder, given.overwrite, Settings(steps=steps, **settings))
+        run.wait(progress=True)

@@ -12,11 +12,10 @@ from paritylab._compare.backend import Attributes, Backend
 from paritylab._compare.side import Start
 from paritylab._compare.starts import judge_start
 from paritylab._compare.state import ComparisonState, StepContext
-from paritylab._core.keys import Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import Key, Kind, listed
+from paritylab._judge import Terms
 from paritylab._judge.rules import runs
-from paritylab._judge.terms import Terms
-from paritylab._measure.trace import ROOT
+from paritylab._measure import ROOT
 
 
 class AnchoredComparator:

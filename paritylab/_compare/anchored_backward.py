@@ -8,20 +8,15 @@ import numpy as np
 from paritylab._compare.backend import Attributes, Backend
 from paritylab._compare.state import OTHER_LOSSES, ComparisonState, StepContext, limits_where
 from paritylab._compare.twins import EagerTwins, LazyTwins
-from paritylab._core.formats import EPSILON
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import CARRIED, LOSS, Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import CARRIED, EPSILON, LOSS, Gaps, Key, Kind, listed
 from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.folding import Rule, Stage
 from paritylab._diagnose.jobs import explain_pass
-from paritylab._judge import policy
+from paritylab._judge import Doubt, Reason, Ruling, policy
 from paritylab._judge.history import Blindness, SlopeHistory
-from paritylab._judge.reasons import Doubt, Reason
-from paritylab._judge.rule import Ruling
 from paritylab._judge.rules import backward as rules
-from paritylab._measure.anchored import AnchoredPass, Variation
-from paritylab._result.finding import Finding
+from paritylab._measure import AnchoredPass, Variation
+from paritylab._result import Finding
 
 
 class BackwardComparator:
@@ -41,9 +36,7 @@ class BackwardComparator:
         ruling = self._rule(anchored)
         is_attribute = ruling.gaps.are(Kind.ATTRIBUTE)
         if anchored.gaps.first_rank_only.any():
-            state.remarks.unchecked.append(
-                "Buffers that each rank keeps for itself were compared on the first rank only."
-            )
+            state.remarks.unchecked.append("Buffers that each rank keeps for itself were compared on the first only.")
         if anchored.job and anchored.job.random_advice and ruling.failed.any() and not anchored.other_input:
             state.give_up(Reason.OTHER_RANDOM_NUMBERS(advice=anchored.job.random_advice))
         if state.over or (context.reference and context.identical):  # equal bits are no fault, whatever the floors
@@ -81,9 +74,8 @@ class BackwardComparator:
     def _ruling_by_drift(self, context: StepContext, anchored: AnchoredPass, ruling: Ruling) -> Ruling | None:
         if not (anchored.repeats_free_run and context.was_identical and context.drift and context.reference):
             return None
-        by_drift = (
-            None if any(context.overflows) else rules.anchor_missed_state(ruling, context.drift.gaps, context.terms)
-        )
+        drift = context.drift.gaps
+        by_drift = None if any(context.overflows) else rules.anchor_missed_state(ruling, drift, context.terms)
         if by_drift:
             anchored.reference = context.reference  # the diagnosis must look at the tensors that were judged
         return by_drift
@@ -162,9 +154,8 @@ class BackwardComparator:
             finding = diagnosis.explain_lasting(new[0], onset, slope)
             return dataclasses.replace(finding, step=onset, error=abs(slope), limit=limit)
 
-        self.state.findings.report(
-            Stage.BACKWARD, step, dict.fromkeys(found, rules.lasting_scale), len(cleared), explain
-        )
+        departed = dict.fromkeys(found, rules.lasting_scale)
+        self.state.findings.report(Stage.BACKWARD, step, departed, len(cleared), explain)
 
     def _judge_overflow(self, anchored: AnchoredPass) -> None:
         state = self.state

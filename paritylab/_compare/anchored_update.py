@@ -7,21 +7,15 @@ import numpy as np
 
 from paritylab._compare.backend import Attributes, Backend
 from paritylab._compare.state import ComparisonState, StepContext, limits_where
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import CARRIED, Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import CARRIED, EPSILON, Key, Kind, listed
 from paritylab._diagnose.folding import Rule, Stage
 from paritylab._diagnose.state import setting_finding, state_order
 from paritylab._diagnose.update import UpdateDiagnosis, explain_clipping
-from paritylab._judge import policy, state_floors
-from paritylab._judge.reasons import Reason
-from paritylab._judge.rule import Ruling
+from paritylab._judge import Reason, Ruling, policy, state_floors
 from paritylab._judge.rules import state as rules
 from paritylab._judge.rules.state import differing_settings
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping
-from paritylab._measure.derived import sketched
-from paritylab._measure.snapshot import Snapshot
-from paritylab._result.finding import Finding
+from paritylab._measure import AnchoredPass, AnchoredUpdate, Clipping, Snapshot, sketched
+from paritylab._result import Finding
 
 logger = logging.getLogger("paritylab")
 
@@ -60,9 +54,8 @@ class UpdateComparator:
     ) -> None:
         candidate, self._zeros = (anchored or context).candidate, zeros
         self._settings = candidate.facts.settings, context.expected.settings
-        self._replicas_differ = bool(
-            anchored and np.isfinite(anchored.gaps.rank[anchored.gaps.are(Kind.GRADIENT)]).any()
-        )
+        odd_ranks = anchored.gaps.rank[anchored.gaps.are(Kind.GRADIENT)] if anchored else []
+        self._replicas_differ = bool(np.isfinite(odd_ranks).any())
         # If the candidate clips inside its step, as DeepSpeed does, each side's update has its own norm's rounding.
         unseen_clip = context.terms.both_clip and not candidate.keys(Kind.CLIPPED)
         self._clip_share = 2 * _norm_rounding(candidate) if unseen_clip else 0.0
@@ -76,17 +69,14 @@ class UpdateComparator:
             findings.fold(list(limits), cause)  # ranks with different gradients also clip differently
             return
         explain = lambda new: explain_clipping(anchored, clipping.reference, new[0], limits[new[0]])
-        findings.report(
-            Stage.CLIPPING, step, dict.fromkeys(limits, rules.clipped_differently), len(ruling.limit), explain
-        )
+        departed = dict.fromkeys(limits, rules.clipped_differently)
+        findings.report(Stage.CLIPPING, step, departed, len(ruling.limit), explain)
 
     def judge(self, context: StepContext, update: AnchoredUpdate) -> Attributes:
         state, gaps, step, units = self.state, update.gaps, context.step, _units(context, update)
         change, is_attribute = self._changes(update, units), gaps.are(Kind.ATTRIBUTE)
         ruling, lone = self._rule(context, update, units, change), state.enter_lone(self._one_sided(context, update))
-        is_known = lambda key: state.findings.is_known(
-            Stage.CARRIED if key.kind in CARRIED else Stage.UPDATE, key, step
-        )
+        is_known = lambda k: state.findings.is_known(Stage.CARRIED if k.kind in CARRIED else Stage.UPDATE, k, step)
         limits = lone | limits_where(ruling, ruling.failed & ~is_attribute)
         new = {key: limit for key, limit in limits.items() if not is_known(key)}
         diagnosis = UpdateDiagnosis(step, update, context.terms, new)
@@ -95,16 +85,15 @@ class UpdateComparator:
         suspects = [key for key in gaps.keys_where(ruling.suspect) if key in new]
         if rules.needs_update_twins(suspects, bool(context.settings)):
             logger.info(
-                "Step %d: running twins of the update, because of %s.", step, listed([k.label for k in suspects])
+                "Step %d: running twins of the update, to settle %s.", step, listed([k.label for k in suspects])
             )
             self._measure_shares(context, update)
             ruling = self._rule(context, update, units, change)
         failed = ruling.failed & ~is_attribute
         state.enter(ruling, failed, where=~gaps.are(*CARRIED) | (gaps.distance > 0) | context.was_identical)
         departed: dict[Key, Rule] = dict.fromkeys(lone, rules.one_sided_state)
-        self._report(
-            context, update, departed | dict.fromkeys(gaps.keys_where(failed), rules.update_beyond_floor), diagnosis
-        )
+        departed |= dict.fromkeys(gaps.keys_where(failed), rules.update_beyond_floor)
+        self._report(context, update, departed, diagnosis)
         shares = np.array([self._shares.get(key, (0, 0.0))[1] for key in gaps.keys])
         if (noisy := gaps.keys_where(rules.noisy_update(gaps, shares, units, change) & ~failed)) and not self._doubted:
             self._doubted = True

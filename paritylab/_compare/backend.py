@@ -7,11 +7,9 @@ import numpy as np
 
 from paritylab._compare.side import Start
 from paritylab._compare.state import StepContext
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import Key
-from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Variation
-from paritylab._measure.snapshot import Snapshot
+from paritylab._core import Gaps, Key
+from paritylab._judge import Terms
+from paritylab._measure import AnchoredPass, AnchoredUpdate, Snapshot, Variation
 
 Attributes = dict[Key, bool]
 """For each tensor in a plain attribute of a module, such as a mask, whether the two sides agree on it."""

@@ -7,25 +7,18 @@ from torch import Tensor
 
 from paritylab._compare.side import Side, Start
 from paritylab._compare.state import OTHER_LOSSES, ComparisonState, StepContext, limits_where
-from paritylab._core.formats import EPSILON, coarsest
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import GRADIENTS, Key, Kind
-from paritylab._core.world import World
+from paritylab._core import EPSILON, GRADIENTS, Gaps, Key, Kind, World, coarsest
 from paritylab._diagnose.describe import input_finding, plain_finding, uneven_signature
 from paritylab._diagnose.drift import explain_drift
 from paritylab._diagnose.folding import Rule
-from paritylab._judge import drift_floors
-from paritylab._judge.reasons import Doubt, Reason
-from paritylab._judge.rule import Ruling
+from paritylab._judge import Doubt, Reason, Ruling, Terms, drift_floors
 from paritylab._judge.rules import drift as rules
 from paritylab._judge.rules import inputs
 from paritylab._judge.rules.backward import loss_reported_differently, one_sided
 from paritylab._judge.rules.inputs import Header, OtherInput
 from paritylab._judge.rules.state import differing_settings, update_beyond_floor
-from paritylab._judge.terms import Terms
-from paritylab._measure.derived import as_the_optimizer_sees, sketched
-from paritylab._measure.measuring import Meter
-from paritylab._measure.snapshot import Snapshot
+from paritylab._measure import Meter, Snapshot, sketched
+from paritylab._measure.derived import as_the_optimizer_sees
 
 _BACKWARD = (Kind.LOSS, *GRADIENTS)
 _STATE = (Kind.OPTIMIZER, Kind.PARAMETER, Kind.BUFFER, Kind.TRACKED)
@@ -89,9 +82,7 @@ class DriftComparator:
             state.give_up(Reason.ONE_SKIPPED(step=step))
         wanted = reference.keys(Kind.LOSS, *(() if any(first_half.overflows) else GRADIENTS), *_STATE)
         gaps = self._meter(candidate, reference, [key for key in wanted if key in candidate])
-        noise = (
-            self._meter(twin[0], reference, gaps.keys) if twin and all(key in twin[0] for key in gaps.keys) else None
-        )
+        noise = self._meter(twin[0], reference, gaps.keys) if twin and all(k in twin[0] for k in gaps.keys) else None
         loss_unit = EPSILON[coarsest(first_half.candidate.facts.loss_format, first_half.expected.loss_format)]
         ruling = rules.beyond_drift(gaps, self._history.floors(gaps, terms, noise, loss_unit), terms)
         failed = ruling.failed & ~gaps.are(Kind.PARAMETER) & (~gaps.are(Kind.LOSS) | self._loss_departs(ruling))
@@ -100,11 +91,8 @@ class DriftComparator:
         if rules.drifted_apart(ruling):
             state.give_up(Reason.DRIFTED_APART(step=step))
         updates = self._judge_updates(gaps, terms, candidate, reference)
-        limits = (
-            limits_where(ruling, failed)
-            | limits_where(updates, updates.failed)
-            | self._lone(context, wanted, candidate, reference)
-        )
+        limits = limits_where(ruling, failed) | limits_where(updates, updates.failed)
+        limits |= self._lone(context, wanted, candidate, reference)
         departed = {key: limits[key] for key in wanted if key in limits and not state.over}
         self._report(context, departed, ruling, (candidate, reference))
         state.enter(ruling, np.array([key in departed and not state.over for key in gaps.keys], dtype=bool))
@@ -142,9 +130,7 @@ class DriftComparator:
         trained = held.keys() | self._first_half.expected.settings.keys()  # another network's may be left over, or not
         gradients = [key for key in lacking if key.kind is Kind.GRADIENT and key.name in self.state.shared]
         gradients = [key for key in gradients if key.name in trained or not trained]
-        entries = [
-            key for key in lacking if key.kind is Kind.OPTIMIZER and key.name in held and context.terms.same_optimizer
-        ]
+        entries = [k for k in lacking if k.kind is Kind.OPTIMIZER and k.name in held and context.terms.same_optimizer]
         if context.candidate.facts.skipped:  # a fused optimizer fills its state with zeros at a step that it skips
             entries = one_sided(self._meter.norms(reference, entries))
         return dict.fromkeys([*one_sided(self._meter.norms(reference, gradients)), *entries], 0.0)
@@ -162,9 +148,8 @@ class DriftComparator:
             finding = input_finding(step, other)
         elif early and (uneven := inputs.uneven_tokens(*headers)):
             at = ruling.gaps.positions.get(early[0])
-            sizes = (
-                (np.inf, 0) if at is None else (ruling.gaps.error[at], departed[early[0]] / (ruling.gaps.norm[at] or 1))
-            )
+            gaps, limit = ruling.gaps, departed[early[0]]
+            sizes = (np.inf, 0) if at is None else (gaps.error[at], limit / (gaps.norm[at] or 1))
             finding = plain_finding(step, early[0], uneven_signature(*uneven), *sizes)
         elif rule is rules.beyond_drift and (doubt := self._doubt(context, departed, early, ruling)):
             state.give_up(doubt)

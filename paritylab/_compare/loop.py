@@ -17,19 +17,16 @@ from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Side, Start
 from paritylab._compare.starts import judge_loaded, judge_start
 from paritylab._compare.state import ComparisonState, StepContext, worth_a_row
-from paritylab._core.keys import GRADIENTS, Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import GRADIENTS, Key, Kind, listed
+from paritylab._judge import Reason, Terms
 from paritylab._judge.policy import SAME_SETTING
-from paritylab._judge.reasons import Reason
 from paritylab._judge.rules import runs
 from paritylab._judge.rules.state import differing_settings
-from paritylab._judge.terms import Terms
+from paritylab._measure import Facts, Snapshot
 from paritylab._measure.derived import as_the_optimizer_sees, sampled
-from paritylab._measure.snapshot import Facts, Snapshot
 from paritylab._measure.sums import Wanted
-from paritylab._result.finding import Finding
-from paritylab._result.log import EXCESS, Log, StepRecord, StepRows
-from paritylab._result.tolerance import Tolerance, smallest_atol, stored_rtols
+from paritylab._result import Finding, Log, StepRecord, StepRows, Tolerance, smallest_atol, stored_rtols
+from paritylab._result.log import EXCESS
 from paritylab._result.verdict import decide
 
 _LISTED_STEPS = 8
@@ -139,9 +136,8 @@ class ComparisonLoop:
             losses |= {f"{side}_{name}": value for name, value in facts.metrics.items()}
             state.remarks.doubts += [Reason.FURTHER_OPTIMIZER(side=side, name=name) for name in facts.other_optimizers]
         rows, state.rows = state.rows, StepRows()
-        record = rows.record(
-            step, losses, self._identical, list(map(self._with_both_names, state.findings.take_changed()))
-        )
+        findings = list(map(self._with_both_names, state.findings.take_changed()))
+        record = rows.record(step, losses, self._identical, findings)
         zero_gradients = not record.column("norm", *GRADIENTS).any()
         self._steps.append(runs.StepFacts(step, lacks_gradients, zero_gradients, context.candidate.facts.skipped))
         return record
@@ -176,9 +172,8 @@ class ComparisonLoop:
         self.state.capture(step, "backward" if Kind.GRADIENT in kinds else "update", candidate, reference)
         if reference is not None:
             keys = reference.keys(*kinds)
-            drift = self.state.meter.begin(
-                candidate, reference, [k for k in keys if k in candidate], wanted=self._wanted
-            )
+            shared = [key for key in keys if key in candidate]
+            drift = self.state.meter.begin(candidate, reference, shared, wanted=self._wanted)
             owed = (Kind.GRADIENT, Kind.OPTIMIZER) if terms.same_optimizer else (Kind.GRADIENT,)
             either = [key for key in keys + candidate.keys(*kinds) if not (key in candidate and key in reference)]
             lone = [key for key in either if key.kind in owed and key.name in self.state.shared]
@@ -197,9 +192,7 @@ class ComparisonLoop:
         if self._identical:
             rows.put(gaps.keys, where=shown, error=np.zeros(len(shown)))
         for side in (context.candidate, context.reference):
-            alone = self.state.meter.norms(
-                side, [key for key in context.lone if key in side and key.kind not in hidden]
-            )
+            alone = self.state.meter.norms(side, [k for k in context.lone if k in side and k.kind not in hidden])
             columns = dict.fromkeys(("drift", "max_abs", *EXCESS), np.where(alone.norm > 0, math.inf, 0.0))
             rows.put(alone.keys, norm=alone.norm, **columns)
 
@@ -232,16 +225,13 @@ class ComparisonLoop:
         remarks.doubts += runs.nothing_tested(self._steps, self.state.over)
         if 0 < len(skipped := [str(each.step) for each in self._steps if each.skipped]) < self.steps_done:
             steps = listed(skipped, most=_LISTED_STEPS)
-            remarks.unchecked.insert(
-                0, f"Gradients at the steps that the candidate skipped for fp16 overflow: {steps}."
-            )
+            told = f"Gradients at the steps that the candidate skipped for fp16 overflow: {steps}."
+            remarks.unchecked.insert(0, told)
         record = StepRows().record(self._first_step + self.steps_done, {}, True, [])
         record.remarks = remarks
         if self._untrained and self._final:
             final = sampled(self._final, Kind.PARAMETER)
             keys = [key for key in final.layout if key in self._untrained and key.name in self._settings[1]]
             gaps = self.state.meter(self._untrained, final, keys, wanted=self._wanted._replace(enough=-1.0))
-            record.untrained = {
-                k.name: [float(peak), *more.tolist()] for k, peak, more in zip(keys, gaps.peak, gaps.excess)
-            }
+            record.untrained = {key.name: np.r_[gaps.peak[n], gaps.excess[n]].tolist() for n, key in enumerate(keys)}
         return record

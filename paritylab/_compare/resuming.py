@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterable
 from paritylab._compare.side import Start
 from paritylab._compare.starts import judge_loaded
 from paritylab._compare.state import ComparisonState
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import Key, Kind
-from paritylab._judge import policy
+from paritylab._core import Gaps, Key, Kind
+from paritylab._judge import Terms, policy
 from paritylab._judge.rules import state as rules
-from paritylab._judge.terms import Terms
-from paritylab._measure.measuring import Meter
-from paritylab._measure.snapshot import Snapshot
+from paritylab._measure import Meter, Snapshot
 
 _MOST_PROBED = 64
 """Tensors that are compared at each step, to find the one at which a run has resumed."""
@@ -49,11 +46,7 @@ def resumed_after(meter: Meter, before: Callable[[int], Snapshot], steps: int, s
 def loaded_and_saved(resumed: Start, straight: Start) -> tuple[Snapshot, Snapshot]:
     """The two states, without the networks and optimizers that the resumed job comes to use only later."""
     owned = {name for names in resumed.owners.values() for name in names}
-    keys = [
-        key
-        for key in straight.state.layout
-        if (key.name in owned if key.kind is Kind.OPTIMIZER else key in resumed.state)
-    ]
+    keys = [k for k in straight.state.layout if (k.name in owned if k.kind is Kind.OPTIMIZER else k in resumed.state)]
     return resumed.state, straight.state.only(keys)
 
 
@@ -66,9 +59,7 @@ def judge_resumed(
         judge_loaded(state, step, terms, loaded, saved, policy.SAME_CHECKPOINT)
         return
     keys = saved.keys(Kind.OPTIMIZER)
-    if rules.unrelated_moments(
-        state.meter(loaded, saved, [key for key in keys if key in loaded and not key.is_counter])
-    ):
+    if rules.unrelated_moments(state.meter(loaded, saved, [k for k in keys if k in loaded and not k.is_counter])):
         alive = set(state.nonzero(loaded, [key for key in keys if key in loaded]))
         keys = [key for key in keys if key not in alive]
     judge_loaded(state, step, terms, loaded, saved.only(keys), policy.OTHER_CHECKPOINT)

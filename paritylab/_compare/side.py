@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from paritylab._core.keys import Kind
-from paritylab._judge.terms import Declared
-from paritylab._measure.snapshot import Snapshot
+from paritylab._core import Kind
+from paritylab._judge import Declared
+from paritylab._measure import Snapshot
 
 
 @dataclass
@@ -19,10 +19,10 @@ class Start:
     owners: dict[int, list[str]]
     """For each rank, the parameters that it updates."""
     shapes: dict[str, tuple[int, ...]]
-    """Of the parameters, which a sketch does not show."""
+    """The shapes of the parameters, which their sketches do not show."""
     module_kinds: dict[str, str] = field(default_factory=dict)
     convertible: bool = True
-    """Whether `convert=` could be given for it."""
+    """Whether the user could pass `convert=` for this side, so that advice may suggest it."""
 
 
 def parameter_shapes(state: Snapshot) -> dict[str, tuple[int, ...]]:
@@ -30,11 +30,11 @@ def parameter_shapes(state: Snapshot) -> dict[str, tuple[int, ...]]:
 
 
 class Side(Protocol):
-    """For each step in turn: `resume`, `backward`, `update`. A reading holds until the side's next call."""
+    """For each step in order: `resume`, `backward`, `update`. A snapshot is valid until the next call."""
 
     @property
     def declared(self) -> Declared:
-        """As of the last `backward`."""
+        """The side's formats and its split of the batch, as of the last `backward`."""
 
     def start(self) -> Start: ...
 

@@ -9,16 +9,12 @@ import numpy as np
 from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Start
 from paritylab._compare.state import ComparisonState, limits_where
-from paritylab._core.errors import RecipeError
-from paritylab._core.gaps import relative
-from paritylab._core.keys import CARRIED, Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import CARRIED, Key, Kind, RecipeError, listed, relative
 from paritylab._diagnose import starts as diagnosis
 from paritylab._diagnose.folding import Stage
-from paritylab._judge.reasons import Reason
+from paritylab._judge import Reason, Terms
 from paritylab._judge.rules import state as rules
-from paritylab._judge.terms import Terms
-from paritylab._measure.snapshot import Snapshot
+from paritylab._measure import Snapshot
 
 
 def check_shapes(candidate: Start, reference: Start, may_convert: bool) -> None:
@@ -37,9 +33,8 @@ def without_lone_networks(candidate: Start, reference: Start, prefixes: Iterable
 
     def trimmed(side: Start, other: Start) -> Start:
         lone = tuple(prefix for prefix in further if not any(name.startswith(prefix) for name in other.shapes))
-        return dataclasses.replace(
-            side, state=side.state.only(k for k in side.state.layout if not k.name.startswith(lone))
-        )
+        kept = side.state.only(key for key in side.state.layout if not key.name.startswith(lone))
+        return dataclasses.replace(side, state=kept)
 
     return trimmed(candidate, reference), trimmed(reference, candidate)
 
@@ -85,9 +80,8 @@ def _judge_early_state(
     for side, other in ((seen, expected), (expected, seen)) if terms.same_optimizer else ():
         lone = [key for key in side.keys(Kind.OPTIMIZER) if key not in other and key.name in state.shared]
         for key in state.nonzero(side, lone)[:1]:
-            return state.findings.add(
-                diagnosis.early_state_finding(step, key, seen, expected, terms), rules.one_sided_state
-            )
+            finding = diagnosis.early_state_finding(step, key, seen, expected, terms)
+            return state.findings.add(finding, rules.one_sided_state)
     return None
 
 
@@ -104,13 +98,7 @@ def judge_start(
     coarser = rules.undeclared_formats(gaps, *units, terms) & compared & (seen.in_full is None)
     departed = (ruling.departed & compared) | coarser
     columns = {"drift": gaps.error, "error": gaps.error, "limit": relative(ruling.limit, gaps.norm) * ~coarser}
-    columns |= {
-        "norm": gaps.norm,
-        "max_abs": gaps.peak,
-        "departed": departed,
-        "rank": gaps.rank,
-        "elements": gaps.count,
-    }
+    columns |= dict(norm=gaps.norm, max_abs=gaps.peak, departed=departed, rank=gaps.rank, elements=gaps.count)
     state.rows.put(list(map(diagnosis.at_start, gaps.keys)), compared, False, **columns)
     tie = _judge_ties(state, step, candidate, reference)
     cause = _judge_early_state(state, step, *sides, terms) if tie is None else tie

@@ -4,19 +4,17 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from paritylab._core.gaps import Gaps, relative
-from paritylab._core.keys import GRADIENTS, Key, Kind
+from paritylab._core import GRADIENTS, Gaps, Key, Kind, relative
 from paritylab._diagnose.folding import Findings
-from paritylab._judge.reasons import Doubt
-from paritylab._judge.rule import Ruling
+from paritylab._judge import Doubt, Ruling, Terms
 from paritylab._judge.rules import backward as rules
-from paritylab._judge.terms import Terms
-from paritylab._measure.measuring import Measurement, Meter
-from paritylab._measure.snapshot import Facts, Snapshot
-from paritylab._result.log import Remarks, StepRows
+from paritylab._measure import Facts, Meter, Snapshot
+from paritylab._measure.measuring import Measurement
+from paritylab._result import Remarks, StepRows
 
 OTHER_LOSSES = "The losses: they differ while the gradients agree, so the two loops report them differently."
 
@@ -53,17 +51,10 @@ class ComparisonState:
         """Write a ruling into this step's rows."""
         gaps = ruling.gaps
         shown = worth_a_row(gaps) | departed
-        self.rows.put(
-            gaps.keys,
-            where=shown if where is None else shown & where,
-            error=gaps.error,
-            floor=relative(ruling.floors.noise, gaps.norm),
-            limit=relative(np.where(departed, ruling.tightest, ruling.limit), gaps.norm),
-            slope=gaps.slope,
-            scale_limit=ruling.scale_limit,
-            departed=departed,
-            rank=gaps.rank,
-        )
+        limit = relative(np.where(departed, ruling.tightest, ruling.limit), gaps.norm)
+        columns: dict[str, Any] = dict(error=gaps.error, floor=relative(ruling.floors.noise, gaps.norm), limit=limit)
+        columns |= dict(slope=gaps.slope, scale_limit=ruling.scale_limit, departed=departed, rank=gaps.rank)
+        self.rows.put(gaps.keys, where=shown if where is None else shown & where, **columns)
         self.rows.put(gaps.keys, where=shown, only_if_empty=True, norm=gaps.norm, elements=gaps.count)
 
     def enter_lone(self, keys: Sequence[Key]) -> dict[Key, float]:
@@ -123,9 +114,5 @@ class StepContext:
         gaps, (overflowed, candidate_overflowed) = self.drift.gaps, self.overflows
         counts = ~gaps.are(*GRADIENTS) if overflowed else np.ones(len(gaps.keys), dtype=bool)
         digests = all(self.candidate.digests.get(key, own) == own for key, own in self.reference.digests.items())
-        return (
-            overflowed == candidate_overflowed
-            and digests
-            and (overflowed or not self.lone)
-            and not gaps.peak[counts].any()
-        )
+        same_tensors = overflowed == candidate_overflowed and (overflowed or not self.lone)
+        return same_tensors and digests and not gaps.peak[counts].any()

@@ -9,11 +9,8 @@ import numpy as np
 
 from paritylab._compare.backend import Backend
 from paritylab._compare.state import ComparisonState
-from paritylab._core.formats import EPSILON, coarsest
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import Kind
-from paritylab._core.words import listed
-from paritylab._judge import policy
+from paritylab._core import EPSILON, Gaps, Kind, coarsest, listed
+from paritylab._judge import Floors, Reason, Terms, policy
 from paritylab._judge.floors import (
     Cancellation,
     FloorCache,
@@ -22,14 +19,9 @@ from paritylab._judge.floors import (
     means_the_same,
     without_changed_choices,
 )
-from paritylab._judge.reasons import Reason
-from paritylab._judge.rule import Floors
 from paritylab._judge.rules import backward as rules
-from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, Variation
-from paritylab._measure.derived import sketched
-from paritylab._measure.snapshot import Snapshot
-from paritylab._result.finding import Finding
+from paritylab._measure import AnchoredPass, Snapshot, Variation, sketched
+from paritylab._result import Finding
 
 logger = logging.getLogger("paritylab")
 
@@ -103,9 +95,8 @@ class EagerTwins(Twins):
         step, terms, jumped = anchored.step, anchored.terms, self._cache.jumped(gaps)
         # Half-precision floors are several times lower while the forward passes agree, so a change of that renews them.
         any_new = terms.half_compute and worth_twins(np.ones(len(gaps.keys), dtype=bool)).any()
-        recalled = (
-            None if any_new and anchored.same_forward != self.same_forward else self._cache.recall(step, gaps, terms)
-        )
+        outdated = any_new and anchored.same_forward != self.same_forward
+        recalled = None if outdated else self._cache.recall(step, gaps, terms)
         self.ran = not recalled or bool(worth_twins(rules.needs_fresh_twins(gaps, recalled, jumped, terms)).any())
         if recalled and not self.ran:
             return recalled
@@ -180,9 +171,8 @@ class EagerTwins(Twins):
         if not ((reference := in_fp64(False)) and (candidate := in_fp64(True))):
             return False
         has_all = all(key in reference and key in candidate for key in suspects.keys)
-        return has_all and rules.vanishes_in_fp64(
-            self._state.meter(candidate, reference, suspects.keys), suspects.distance
-        )
+        gaps = self._state.meter(candidate, reference, suspects.keys) if has_all else None
+        return gaps is not None and rules.vanishes_in_fp64(gaps, suspects.distance)
 
 
 def _lazy_variations(terms: Terms, same_forward: bool) -> Iterator[tuple[Variation, float]]:
@@ -194,10 +184,8 @@ def _lazy_variations(terms: Terms, same_forward: bool) -> Iterator[tuple[Variati
         if same_forward:
             yield Variation(seed=seed, jitter=True, trace=True), 0
         elif terms.half_compute:
-            yield (
-                Variation(seed=seed, perturbation=amount, precision=terms.compute if pair >= 0 else None, trace=True),
-                0,
-            )
+            precision = terms.compute if pair >= 0 else None
+            yield Variation(seed=seed, perturbation=amount, precision=precision, trace=True), 0
         else:
             wide = policy.SCRIPT_PERTURBATIONS[pair] if pair >= 0 else 0
             amount *= wide * terms.policy.wide_perturbation or 1

@@ -22,7 +22,7 @@ class Gaps:
     keys: list[Key]
     distance: np.ndarray
     norm: np.ndarray
-    """Of the reference's tensor."""
+    """The norm of the reference's tensor."""
     count: np.ndarray
     peak: np.ndarray
     """The largest absolute difference."""
@@ -35,7 +35,7 @@ class Gaps:
     excess: np.ndarray
     """For each rtol asked for, an atol with which torch.allclose passes."""
     rank: np.ndarray
-    """Of the replica that is furthest off; NaN where the candidate's replicas agree."""
+    """The rank whose replica is furthest off; NaN where the candidate's replicas agree."""
     first_rank_only: np.ndarray
     """The reference's own replicas differ, so only the lowest rank's was compared."""
     candidate_finite: np.ndarray

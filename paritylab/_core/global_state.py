@@ -41,7 +41,7 @@ class RandomStream:
 
     cpu: bytes
     gpus: tuple[bytes, ...]
-    """Of the rank's first and second device, by position: another rank may install it on its own."""
+    """The states of the rank's first and second GPU. They go by position, so that another rank can install them."""
     python: tuple[Any, ...]
     numpy: tuple[Any, ...]
 

@@ -26,13 +26,8 @@ class Kind(Enum):
         return _PHASES.get(self, self.value)
 
 
-_PHASES = {
-    Kind.START: "init",
-    Kind.OUTPUT: "forward",
-    Kind.CLIPPED: "gradient",
-    Kind.SETTING: "optimizer",
-    Kind.ATTRIBUTE: "buffer",
-}
+_PHASES = {Kind.START: "init", Kind.OUTPUT: "forward"}
+_PHASES |= {Kind.CLIPPED: "gradient", Kind.SETTING: "optimizer", Kind.ATTRIBUTE: "buffer"}
 GRADIENTS = (Kind.GRADIENT, Kind.CLIPPED)
 CARRIED = (Kind.BUFFER, Kind.ATTRIBUTE, Kind.TRACKED)
 """State that a forward pass may change."""
@@ -43,7 +38,7 @@ STATE = (Kind.OPTIMIZER, Kind.PARAMETER, *CARRIED)
 class Key(NamedTuple):
     kind: Kind
     name: str
-    """Of a parameter, module or other tensor. Gradients, optimizer state and settings bear their parameter's."""
+    """The tensor's or module's name. Gradients, optimizer state and settings have their parameter's name."""
     entry: str = ""
     """Which of a parameter's optimizer entries or settings, or of a module's attributes."""
 

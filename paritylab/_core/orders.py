@@ -1,4 +1,4 @@
-"""The leader runs the comparison as ordinary code. Calls that need every rank are repeated there as orders."""
+"""Rank 0 runs the comparison as ordinary code. A call that needs every rank is sent to the others as an *order*."""
 
 import functools
 import io
@@ -57,7 +57,7 @@ class _Reader(pickle.Unpickler):
 
 
 def on_every_rank(method: _Method) -> _Method:
-    """For methods and functions whose first argument is `Shared`. The leader gets its own call's value."""
+    """For methods and functions whose first argument is `Shared`. Rank 0 gets its own call's value."""
 
     @functools.wraps(method)
     def ordered(self: Shared, *args: Any, **kwargs: Any) -> Any:

@@ -17,15 +17,9 @@ TF32_LABEL = (
 )
 
 _aten = torch.ops.aten
-_ROUNDED_INPUTS = {
-    _aten.mm: (0, 1),
-    _aten.bmm: (0, 1),
-    _aten.addmm: (1, 2),
-    _aten.baddbmm: (1, 2),
-    _aten.addbmm: (1, 2),
-    _aten.convolution: (0, 1),
-    _aten.convolution_backward: (0, 1, 2),
-}
+_ROUNDED_INPUTS: dict[Any, tuple[int, ...]] = dict.fromkeys((_aten.mm, _aten.bmm, _aten.convolution), (0, 1))
+_ROUNDED_INPUTS |= dict.fromkeys((_aten.addmm, _aten.baddbmm, _aten.addbmm), (1, 2))
+_ROUNDED_INPUTS[_aten.convolution_backward] = 0, 1, 2
 
 
 def format_of(dtype: torch.dtype) -> str | None:

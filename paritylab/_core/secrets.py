@@ -18,21 +18,8 @@ _OF_A_TEXT = {
 }
 """Before `token`, these make it a piece of text, as in --pad_token."""
 _ABOUT_IT = {
-    "id",
-    "ids",
-    "index",
-    "path",
-    "file",
-    "dir",
-    "name",
-    "type",
-    "len",
-    "length",
-    "size",
-    "dim",
-    "count",
-    "sock",
-}
+    "id", "ids", "index", "path", "file", "dir", "name", "type", "len", "length", "size", "dim", "count", "sock",
+}  # fmt: skip
 """After a secret's word, these make the value something else, as in HF_TOKEN_PATH."""
 _NAMED = re.compile(
     r"(?<![\w-])--?(?P<flag>[A-Za-z][\w.-]*)(?:=|\s+(?!-))"

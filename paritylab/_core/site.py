@@ -28,7 +28,7 @@ class Place:
     call: int = 0
     """Which of the module's calls in a forward pass."""
     operator: str | None = None
-    """Or the autograd.Function."""
+    """The name of the operator, or of the autograd.Function."""
     stack: tuple[Line, ...] = ()
     """The line outside torch that runs the operator, and then its callers."""
     suspects: tuple[Line, ...] = ()
@@ -38,7 +38,7 @@ class Place:
     others: tuple[str, ...] = field(default=(), repr=False)
     """Further modules that depart on their own."""
     error: float = 0.0
-    """Relative, of the value that this code hands on."""
+    """The relative error of the value that this code hands on."""
     limit: float = 0.0
 
     @property

@@ -28,7 +28,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
-    """Its own that are not persistent."""
+    """The module's own buffers that are not persistent."""
     return module._non_persistent_buffers_set
 
 
@@ -198,23 +198,10 @@ class ChoosesGradients:
 
 # c10d's operators. All but `send` leave their result in their first argument.
 COLLECTIVES = (
-    "_allgather_base_",
-    "_reduce_scatter_base_",
-    "allgather_",
-    "allgather_coalesced_",
-    "allgather_into_tensor_coalesced_",
-    "allreduce_",
-    "allreduce_coalesced_",
-    "alltoall_",
-    "alltoall_base_",
-    "barrier",
-    "broadcast_",
-    "gather_",
-    "reduce_",
-    "reduce_scatter_",
-    "reduce_scatter_tensor_coalesced_",
-    "scatter_",
-)
+    "_allgather_base_", "_reduce_scatter_base_", "allgather_", "allgather_coalesced_",
+    "allgather_into_tensor_coalesced_", "allreduce_", "allreduce_coalesced_", "alltoall_", "alltoall_base_", "barrier",
+    "broadcast_", "gather_", "reduce_", "reduce_scatter_", "reduce_scatter_tensor_coalesced_", "scatter_",
+)  # fmt: skip
 RECEIVES = ("recv_", "recv_any_source_")
 
 

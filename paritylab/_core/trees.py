@@ -113,8 +113,5 @@ def as_bytes(tensor: Tensor) -> Any:
 
 def row_digests(batch: Any) -> dict[str, list[int]]:
     """A digest of each row of each tensor. They tell equal rows from unequal ones and reveal no values."""
-    return {
-        name: [xxhash.xxh3_64_intdigest(row) for row in as_bytes(leaf).reshape(len(leaf), -1)]
-        for name, leaf in named_tensors(batch).items()
-        if leaf.dim() and leaf.numel()
-    }
+    rows = {name: as_bytes(t).reshape(len(t), -1) for name, t in named_tensors(batch).items() if t.dim() and t.numel()}
+    return {name: list(map(xxhash.xxh3_64_intdigest, own)) for name, own in rows.items()}

@@ -76,7 +76,7 @@ class World:
             set_default_group(self._everyone)
 
     def share(self, value: Any) -> Any:
-        """The leader's `value`, on every rank."""
+        """Rank 0's `value`, on every rank."""
         if self.size == 1:
             return value
         box = [value]

@@ -8,26 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paritylab._core.keys import LOSS, Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import LOSS, Key, Kind, listed
 from paritylab._diagnose.describe import describe, input_finding
 from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import matching_factors, ratio_signature, signature_of
 from paritylab._diagnose.state import carried_signature, per_rank_signature
-from paritylab._measure.anchored import AnchoredPass, Variation
-from paritylab._measure.derived import sketched
-from paritylab._measure.measuring import Meter
+from paritylab._measure import AnchoredPass, Meter, Variation, sketched
 from paritylab._measure.modules import Call, Departure, ModuleComparison
 from paritylab._measure.sums import distance
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 _MOST_MICROBATCHES = 16
 _REPEATS = 3
 _MOST_MAGNIFIED = 1000
 """A module's output that is off by less than the gradients' error over this is not what moved them."""
 _ROUNDING_ONLY = 1e-4
-"""...provided that it is as close as a less accurate kernel can be."""
+"""An output is passed over in that way only below this error, which a less accurate kernel can cause."""
 _OUTPUT_UNEXPLAINED = 0.1
 """Many faults nearly scale an output, as any in a norm's statistics does, and half-precision noise hides the rest."""
 
@@ -51,14 +48,12 @@ class BackwardDiagnosis:
         return bool(self.anchored.reruns and self.anchored.reruns.weighs_differently())
 
     def _reproduces(self, microbatches: range, keys: list[Key]) -> bool:
-        """Whether the reference comes far closer to the candidate on these of the candidate's parts."""
+        """Whether the reference comes far closer to the candidate on these of the candidate's microbatches."""
         rerun = self.anchored.rerun(Variation(microbatches=tuple(microbatches)))
         keys = [key for key in keys if rerun and all(key in side for side in (rerun, self.candidate, self.reference))]
         if rerun is None or not keys:
             return False
-        now, before = (
-            self.meter(self.candidate, reference, keys).distance.sum() for reference in (rerun, self.reference)
-        )
+        now, before = (self.meter(self.candidate, side, keys).distance.sum() for side in (rerun, self.reference))
         return bool(now < 0.25 * before)
 
     @property
@@ -70,9 +65,8 @@ class BackwardDiagnosis:
 
     def _split_signature(self) -> Signature:
         split, drew = self.terms.candidate, self.reference.facts.used_random
-        depends = (
-            "Dropout draws its masks per part" if drew else "Whatever mixes rows, as BatchNorm does, sees one part"
-        )
+        mixing = "Whatever mixes rows, as BatchNorm does, sees one part"
+        depends = "Dropout draws its masks per part" if drew else mixing
         options = [f"engine=DDP(world_size={split.ranks})" if split.ranks > 1 else "engine=Plain()"]
         options += [f"microbatches={split.microbatches}"] * (split.microbatches > 1 or split.ranks == 1)
         like_for_like = f"reference.replace({', '.join(options)})"
@@ -100,18 +94,13 @@ class BackwardDiagnosis:
         ]
 
     def _other_weights_explain(self, keys: list[Key]) -> bool:
-        """Whether the whole batch's gradient is some weighted sum of its parts', as for a mean over tokens."""
-        gradients = [
-            key for key in keys if key.kind is Kind.GRADIENT and key in self.reference and key in self.candidate
-        ]
+        """Whether the whole batch's gradient is some weighted sum of its microbatches', as for a mean over tokens."""
+        gradients = [k for k in keys if k.kind is Kind.GRADIENT and k in self.reference and k in self.candidate]
         if not gradients:
             return False
         evidence = self.evidence(key := max(gradients[:8], key=lambda key: np.prod(self.reference.shape(key))))
-        microbatches = [
-            evidence.as_sketch(microbatch).flatten().double().cpu()
-            for microbatches in self._microbatches(key)
-            for microbatch in microbatches
-        ]
+        gradients_by_part = [each for of_rank in self._microbatches(key) for each in of_rank]
+        microbatches = [evidence.as_sketch(each).flatten().double().cpu() for each in gradients_by_part]
         seen, whole = (evidence.as_sketch(t).flatten().double().cpu() for t in (evidence.candidate, evidence.reference))  # type: ignore[arg-type]
         if not 0 < len(microbatches) < len(whole) / 2:
             return False
@@ -129,9 +118,8 @@ class BackwardDiagnosis:
         if first is not None and any(
             (again := once()) is not None and distance(again, first) > limit for _ in range(1, _REPEATS)
         ):
-            return Signature(
-                Pattern.DOES_NOT_REPEAT, "The candidate gives other values when it runs the same step again."
-            )
+            cause = "The candidate gives other values when it runs the same step again."
+            return Signature(Pattern.DOES_NOT_REPEAT, cause)
         return None
 
     def _forward_signature(self, found: Departure, evidence: Evidence, departed: Mapping[Key, float]) -> Signature:
@@ -186,9 +174,7 @@ class BackwardDiagnosis:
         return describe(self.step, Key(Kind.OUTPUT, call[0]), evidence, signature, module=module)
 
     def stale_finding(self, call: Call) -> Finding:
-        seen, expected = (
-            torch.from_numpy(side["outputs"][call]) for side in (self.modules.seen, self.modules.expected)
-        )
+        seen, expected = (torch.from_numpy(s["outputs"][call]) for s in (self.modules.seen, self.modules.expected))
         signature = Signature(Pattern.STALE, "The module computes with its parameters of the step before.")
         evidence = Evidence(candidate=seen, reference=expected, sketched=True)
         return describe(self.step, Key(Kind.OUTPUT, call[0]), evidence, signature, module=call[0])
@@ -198,11 +184,8 @@ class BackwardDiagnosis:
         signature, seen, expected = signature_of(evidence), float(evidence.candidate), float(evidence.reference)  # type: ignore[arg-type]
         if signature.pattern is not Pattern.NON_FINITE:
             agree = ", and no module's output departs" if self.candidate.traces else ""
-            if (
-                agree
-                and self.modules.reference
-                and (unlike := sorted(self.modules.sliced & self.modules.reference[0].widths.keys()))
-            ):
+            traced = self.modules.reference if agree else []
+            if traced and (unlike := sorted(self.modules.sliced & traced[0].widths.keys())):
                 agree = f". The outputs of {listed(unlike)} differ in width; of the others none departs"
             signature = UNKNOWN._replace(cause=f"The loss is {seen:.7g} against {expected:.7g}{agree}.")
             # Any two numbers have a ratio, so only a telling one is named.
@@ -239,15 +222,10 @@ class BackwardDiagnosis:
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())
         elif traces and (found := next(self.modules.departures("gradients", self.anchored.twin_traces), None)):
             module = found.module
-        if (
-            signature is UNKNOWN
-            and self.reference.facts.used_random
-            and any(module in trace.recomputed for trace in traces)
-        ):
+        recomputed = any(module in trace.recomputed for trace in traces)
+        if signature is UNKNOWN and self.reference.facts.used_random and recomputed:
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
-            cause = (
-                f"The forward pass agrees, but the gradient departs at {module}, in a recomputed region with dropout."
-            )
+            cause = f"The forward pass agrees, but the gradient departs at {module}, which is recomputed with dropout."
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())
         if signature is UNKNOWN:
             signature = self._does_not_repeat(key, limit) or signature
@@ -261,7 +239,7 @@ class BackwardDiagnosis:
     def _recomputation_advice(self) -> str:
         used = ["the generator"] * self.reference.facts.used_random + ["autocast"] * self.terms.half_compute
         restore = f"Checkpointing must restore {' and '.join(used)}. " if used else ""
-        return restore + Signature(Pattern.RECOMPUTED_DIFFERENTLY, "").next_step
+        return restore + Pattern.RECOMPUTED_DIFFERENTLY.advice
 
     def explain(self, departed: Mapping[Key, float], error: float) -> Finding:
         """`departed` maps each key to its absolute limit, the first computed first. `error` is their typical one."""
@@ -285,9 +263,8 @@ class BackwardDiagnosis:
     def _from_own_rows(self, evidence: Evidence, key: Key) -> bool:
         """Whether the first rank's value is the reference's on that rank's rows alone."""
         split, own = self.terms.candidate, self.candidate.tensor(key)
-        rerun = (
-            self.anchored.rerun(Variation(microbatches=tuple(range(split.microbatches)))) if split.ranks > 1 else None
-        )
+        first_rank = Variation(microbatches=tuple(range(split.microbatches)))
+        rerun = self.anchored.rerun(first_rank) if split.ranks > 1 else None
         alone = rerun.tensor(key) if rerun else None
         if own is None or alone is None or evidence.reference is None:
             return False
@@ -302,11 +279,7 @@ class BackwardDiagnosis:
             return describe(self.step, key, first, per_rank_signature())
         if self._split_explains(list(departed)):
             return describe(self.step, key, first, self._split_signature())
-        counters = {
-            other: evidence(other)
-            for other in departed
-            if other in self.reference and self.reference.shape(other) in ((), (1,))
-        }
+        counters = {k: evidence(k) for k in departed if k in self.reference and self.reference.shape(k) in ((), (1,))}
         return describe(self.step, key, first, carried_signature(first, counters))
 
     def explain_overflow(self, key: Key, headroom: int) -> Finding:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import Pattern, Signature
 from paritylab._judge.rules.inputs import OtherInput
 from paritylab._measure.sums import distance, norm
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 _MAP_SIZE = 48
 
@@ -21,20 +21,9 @@ def effects(keys: list[Key]) -> tuple[str, ...]:
 
 
 def plain_finding(step: int, key: Key, signature: Signature, error: float, limit: float, **more: Any) -> Finding:
-    return Finding(
-        step=step,
-        detected_at=step,
-        phase=key.kind.phase,
-        tensor=key.label,
-        error=float(error),
-        limit=float(limit),
-        signature=signature.pattern.value,
-        cause=signature.cause,
-        advice=signature.next_step,
-        ratio=signature.ratio,
-        other=signature.other,
-        **more,
-    )
+    more |= {"signature": signature.pattern.value, "cause": signature.cause, "advice": signature.next_step}
+    more |= {"ratio": signature.ratio, "other": signature.other, "error": float(error), "limit": float(limit)}
+    return Finding(step=step, detected_at=step, phase=key.kind.phase, tensor=key.label, **more)
 
 
 def describe(step: int, key: Key, evidence: Evidence, signature: Signature, **more: Any) -> Finding:

@@ -50,9 +50,7 @@ def title_of(reference: Recipe, candidate: Recipe) -> str:
 
 def shared_hooks(reference: Recipe, candidate: Recipe) -> list[str]:
     """A note, if both sides run a hook."""
-    both = [
-        f"{n}={shown(hook)}" for n, hook in vars(reference.hooks).items() if hook and hook is vars(candidate.hooks)[n]
-    ]
+    both = [f"{n}={shown(f)}" for n, f in vars(reference.hooks).items() if f and f is vars(candidate.hooks)[n]]
     return [f"Both sides run the hook {' and '.join(both)}, so a fault in it cannot show."] if both else []
 
 
@@ -80,11 +78,8 @@ def _plain_engine(reference: Engine, candidate: Engine) -> Engine:
     """The candidate's engine with every option switched back that can be."""
     if type(reference) is type(candidate):
         return reference
-    required = {
-        field.name: getattr(candidate, field.name)
-        for field in dataclasses.fields(candidate)
-        if field.name in ("world_size", "plan") or field.default is dataclasses.MISSING
-    }
+    needed = [field.name for field in dataclasses.fields(candidate) if field.default is dataclasses.MISSING]
+    required = {name: getattr(candidate, name) for name in (*needed, "world_size", "plan") if name in vars(candidate)}
     return type(candidate)(**required)
 
 
@@ -107,11 +102,8 @@ def with_options(recipe: Recipe, options: dict[str, Any]) -> Recipe:
     """`recipe` with fields, `hooks.<name>` entries and engine options set. The `engine.` prefix may be left out."""
     fields = {name: value for name, value in options.items() if name in _RECIPE_FIELDS}
     hooks = {name.removeprefix("hooks."): value for name, value in options.items() if name.startswith("hooks.")}
-    engine = {
-        name.removeprefix("engine."): value
-        for name, value in options.items()
-        if name not in fields and not name.startswith("hooks.")
-    }
+    rest = [name for name in options if name not in fields and not name.startswith("hooks.")]
+    engine = {name.removeprefix("engine."): options[name] for name in rest}
     if engine:
         fields["engine"] = fields.get("engine", recipe.engine).replace(**engine)
     if hooks:

@@ -2,14 +2,14 @@
 
 from typing import Protocol
 
-from paritylab._core.keys import CARRIED, GRADIENTS, LOSS, Key, Kind
+from paritylab._core import CARRIED, GRADIENTS, LOSS, Key, Kind
 from paritylab._diagnose.describe import describe
 from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.state import carried_signature, setting_finding, state_signature
-from paritylab._judge.terms import Terms
-from paritylab._measure.snapshot import Facts, Snapshot
-from paritylab._result.finding import Finding
+from paritylab._judge import Terms
+from paritylab._measure import Facts, Snapshot
+from paritylab._result import Finding
 
 _UNKNOWN_IN_A_RECORDING = (
     "If a lower precision is meant, declare it with `precision`. Otherwise record this step with `full_steps`, "

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._diagnose.describe import plain_finding
 from paritylab._diagnose.folding import Rule
 from paritylab._diagnose.patterns import Pattern, Signature
 from paritylab._judge.rules import dropout as rules
 from paritylab._judge.rules.inputs import Header
-from paritylab._measure.trace import ROOT
-from paritylab._result.finding import Finding
+from paritylab._measure import ROOT
+from paritylab._result import Finding
 
 TRAIN_AGAIN = "Look for a model.eval() that no model.train() follows."
 _WHILE_OFF = "The tensors were compared with dropout turned off, so they do not show this."

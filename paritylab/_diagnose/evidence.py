@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from paritylab._core.keys import Key
-from paritylab._judge.terms import Terms
+from paritylab._core import Key
+from paritylab._judge import Terms
+from paritylab._measure import Snapshot
 from paritylab._measure.sketch import as_real, sketch
-from paritylab._measure.snapshot import Snapshot
 from paritylab._measure.sums import distance
 from paritylab._state import Region, Shard
 
@@ -35,9 +35,9 @@ class Evidence:
     previous_sketch: Tensor | None = None
     """For a gradient, the candidate's at the step before."""
     other_sketches: Callable[[], Mapping[str, Tensor]] = dict
-    """Of the reference's other tensors of this kind."""
+    """Sketches of the reference's other tensors of this kind."""
     microbatches: Callable[[], list[list[Tensor]]] = list
-    """The reference's weighted gradient on each of the candidate's parts, by rank and microbatch."""
+    """The reference's weighted gradient on each of the candidate's microbatches, by rank."""
 
     def as_sketch(self, tensor: Tensor) -> Tensor:
         return tensor if self.sketched else sketch(as_real(Shard(tensor, Region(tuple(tensor.shape)))))
@@ -55,15 +55,13 @@ class Evidence:
 def factors_of(terms: Terms, loss_scale: float) -> dict[str, float]:
     split = terms.candidate
     factors = {"world size": split.ranks, "microbatch count": split.microbatches, "loss scale": loss_scale}
-    return factors | (
-        {"world size times the microbatch count": split.total_microbatches}
-        if min(split.ranks, split.microbatches) > 1
-        else {}
-    )
+    if min(split.ranks, split.microbatches) > 1:
+        factors["world size times the microbatch count"] = split.total_microbatches
+    return factors
 
 
 def evidence_for(key: Key, candidate: Snapshot, reference: Snapshot, terms: Terms, **more: Any) -> Evidence:
-    """Copies, so that it outlives the readings. A recording gives whole tensors where it has them."""
+    """Copies the tensor, so that it outlives the snapshots. A recording gives whole tensors where it has them."""
     sketched = candidate.in_full is not None or key in candidate.sketches
     factors = factors_of(terms, candidate.facts.loss_scale)
     if candidate.in_full and reference.in_full and key in candidate.in_full and key in reference.in_full:
@@ -71,22 +69,13 @@ def evidence_for(key: Key, candidate: Snapshot, reference: Snapshot, terms: Term
     actual, wanted = candidate.fetch([key]).get(key), reference.fetch([key]).get(key)
     seen, expected = (whole.values if whole else None for whole in (actual, wanted))
     # Ranks may differ where the reference's do, as in BatchNorm's statistics.
-    replicas = (
-        {rank: each.clone() for rank, each in actual.replicas.items()}
-        if actual and not (wanted and wanted.replicas)
-        else {}
-    )
+    differing = actual.replicas if actual and not (wanted and wanted.replicas) else {}
+    replicas = {rank: each.clone() for rank, each in differing.items()}
     if replicas and expected is not None:
         seen = max(replicas.values(), key=lambda tensor: distance(tensor, expected))
-    return Evidence(
-        candidate=seen if seen is None or replicas else seen.clone(),
-        reference=None if expected is None else expected.clone(),
-        replicas=replicas,
-        shards=actual.shards if actual else [],
-        factors=factors,
-        sketched=sketched,
-        **more,
-    )
+    seen = seen if seen is None or replicas else seen.clone()
+    more |= {"replicas": replicas, "shards": actual.shards if actual else [], "factors": factors, "sketched": sketched}
+    return Evidence(candidate=seen, reference=None if expected is None else expected.clone(), **more)
 
 
 def others_in(sketches: Snapshot, key: Key) -> dict[str, Tensor]:

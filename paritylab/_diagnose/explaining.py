@@ -4,11 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from paritylab._core.errors import RecipeError, RunError
-from paritylab._core.words import counted
+from paritylab._core import RecipeError, RunError, counted
 from paritylab._diagnose.differences import shown, switches, with_options
-from paritylab._result import Outcome
-from paritylab._result.finding import Finding
+from paritylab._result import Finding, Outcome
 from paritylab.recipe import Recipe
 
 _MOST_FOR_PAIRS = 5

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._diagnose.describe import effects
 from paritylab._diagnose.patterns import Pattern
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 Rule = Callable[..., object]
 """A function of `_judge.rules`, whose name a finding keeps."""

@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import Key, Kind
+from paritylab._core import EPSILON, Key, Kind
 from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.describe import describe, input_finding, uneven_signature
 from paritylab._diagnose.dropout import TRAIN_AGAIN
 from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
-from paritylab._measure.anchored import AnchoredPass, JobNotes
+from paritylab._measure import AnchoredPass
+from paritylab._measure.anchored import JobNotes
 from paritylab._measure.modules import Departure
 from paritylab._measure.sums import distance
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 _TAKE_BATCHES = 'If the order of the data is not in question, pass batches="taped" (--batches taped).'
 _MOST = 0.9
@@ -44,9 +44,8 @@ def _split_batch_norm(anchored: AnchoredPass, job: JobNotes) -> Finding | None:
                 f"BatchNorm sees one part of the batch: one of {counts[0]}, and in the reference of {counts[1]}.",
                 advice="This is no fault of the wrapper. Split the batch alike, or use SyncBatchNorm.",
             )
-            evidence = Evidence(
-                candidate=seen, reference=expected, limit=earlier * float(expected.norm()), sketched=True
-            )
+            limit = earlier * float(expected.norm())
+            evidence = Evidence(candidate=seen, reference=expected, limit=limit, sketched=True)
             return describe(anchored.step, Key(Kind.OUTPUT, call[0]), evidence, signature, module=call[0])
         earlier = max(earlier, error)
     return None
@@ -89,6 +88,6 @@ def explain_pass(diagnosis: BackwardDiagnosis, departed: Mapping[Key, float], er
         return describe(anchored.step, key, evidence, uneven_signature(*anchored.uneven_tokens))
     if job.other_streams and found.phase in ("forward", "loss"):
         cause = "The model draws random numbers, and the generator is in another state than the reference's."
-        advice = Signature(Pattern.RANDOM_STREAM, cause).next_step
+        advice = Pattern.RANDOM_STREAM.advice
         return replace(found, signature=Pattern.RANDOM_STREAM.value, cause=cause, advice=advice)
     return found

@@ -1,4 +1,4 @@
-"""What kind of difference a tensor shows. Each test asks whether one simple story reproduces the candidate."""
+"""What kind of difference a tensor shows. Each test asks whether one simple explanation reproduces the candidate."""
 
 import math
 from collections.abc import Mapping
@@ -6,17 +6,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.precision import format_of, rounded
+from paritylab._core import EPSILON, format_of
+from paritylab._core.precision import rounded
 from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._measure.sums import distance, norm, vectors
 
 _UNEXPLAINED = 0.03
-"""A story may leave this share of the error unexplained, or what rounding explains, up to the evidence's own cap."""
+"""An explanation may leave this share of the error unexplained, or as much as rounding could cause."""
 
 
-class _Examination:
+class _PatternTests:
     def __init__(self, evidence: Evidence, candidate: Tensor, reference: Tensor) -> None:
         self.evidence, self.whole = evidence, (candidate, reference)
         self.seen, self.expected = vectors(candidate, reference)
@@ -27,8 +27,8 @@ class _Examination:
     def vector(self, tensor: Tensor) -> Tensor:
         return vectors(tensor, self.expected)[0]
 
-    def is_explained_by(self, story: Tensor) -> bool:
-        return distance(self.seen, self.vector(story)) <= self.slack
+    def is_explained_by(self, explanation: Tensor) -> bool:
+        return distance(self.seen, self.vector(explanation)) <= self.slack
 
     def scale_between(self, seen: Tensor, expected: Tensor) -> float | None:
         if not (size := norm(expected)):
@@ -91,9 +91,8 @@ class _Examination:
             fits = format_of(self.whole[0].dtype) == name or torch.equal(rounded(self.seen, name), self.seen)
             if fits and (lost := distance(rounded(self.expected, name), self.expected)):
                 if self.error <= 4 * lost:
-                    return Signature(
-                        Pattern.LOST_PRECISION, f"Its values are rounded to {name}, which was not declared."
-                    )
+                    cause = f"Its values are rounded to {name}, which was not declared."
+                    return Signature(Pattern.LOST_PRECISION, cause)
                 if self.error <= 4 * EPSILON[name] * size:
                     return Signature(Pattern.LOST_PRECISION, f"It was computed in {name}, which was not declared.")
         return None
@@ -117,9 +116,9 @@ class _Examination:
             return ratio_signature(ratio, self.evidence.factors, "Its change in this step")._replace(of_change=True)
         return None
 
-    def _sketch_is(self, story: Tensor) -> bool:
+    def _sketch_is(self, explanation: Tensor) -> bool:
         seen = self.evidence.as_sketch(self.whole[0])
-        return seen.shape == story.shape and distance(seen, story) <= self.slack
+        return seen.shape == explanation.shape and distance(seen, explanation) <= self.slack
 
     def stale(self) -> Signature | None:
         previous, expected = self.evidence.previous_sketch, self.evidence.as_sketch(self.whole[1])
@@ -167,12 +166,8 @@ def _ranks(ranks: list[int]) -> str:
 
 
 def matching_factors(ratio: float, factors: Mapping[str, float]) -> list[str]:
-    return [
-        f"{prefix}the {name}"
-        for name, factor in factors.items()
-        for prefix, value in (("", factor), ("one over ", 1 / factor))
-        if factor != 1 and math.isclose(ratio, value, rel_tol=0.01)
-    ]
+    named = [each for name, f in factors.items() for each in ((f"the {name}", f), (f"one over the {name}", 1 / f))]
+    return [name for name, value in named if value != 1 and math.isclose(ratio, value, rel_tol=0.01)]
 
 
 def ratio_signature(ratio: float, factors: Mapping[str, float], subject: str) -> Signature:
@@ -191,21 +186,11 @@ def signature_of(evidence: Evidence) -> Signature:
     if evidence.candidate.shape != evidence.reference.shape:
         shapes = f"{list(evidence.candidate.shape)}, and the reference's is {list(evidence.reference.shape)}"
         return Signature(Pattern.UNKNOWN, f"Its shape is {shapes}.")
-    tests = _Examination(evidence, evidence.candidate, evidence.reference)
-    for test in (
-        tests.one_rank,
-        tests.non_finite,
-        tests.not_reduced,
-        tests.zero,
-        tests.by_shard,
-        tests.lost_precision,
-        tests.scaled,
-        tests.changed_wrongly,
-        tests.stale,
-        tests.equal_to_another,
-        tests.permuted,
-        tests.partial_batch,
-    ):
+    tests = _PatternTests(evidence, evidence.candidate, evidence.reference)
+    # The more specific an explanation is, the earlier it is tried.
+    by_place = tests.one_rank, tests.non_finite, tests.not_reduced, tests.zero, tests.by_shard
+    by_value = tests.lost_precision, tests.scaled, tests.changed_wrongly, tests.stale, tests.equal_to_another
+    for test in (*by_place, *by_value, tests.permuted, tests.partial_batch):
         if signature := test():
             return signature
     return UNKNOWN

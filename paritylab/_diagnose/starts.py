@@ -4,15 +4,14 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._diagnose.describe import describe, effects, plain_finding
 from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import signature_of
-from paritylab._judge.terms import Terms
-from paritylab._measure.derived import sketched
-from paritylab._measure.snapshot import Snapshot
-from paritylab._result.finding import Finding
+from paritylab._judge import Terms
+from paritylab._measure import Snapshot, sketched
+from paritylab._result import Finding
 
 Shapes = Mapping[str, tuple[int, ...]]
 _EARLY_STATE = (
@@ -71,9 +70,8 @@ def start_finding(
     key, *rest = limits
     signature = signature_of(evidence := _evidence(key, *sides, terms, limits[key]))
     if coarser:
-        signature = Signature(
-            Pattern.LOST_PRECISION, f"It is stored in {sides[0].format(key)}, which was not declared."
-        )
+        cause = f"It is stored in {sides[0].format(key)}, which was not declared."
+        signature = Signature(Pattern.LOST_PRECISION, cause)
     elif signature is UNKNOWN:
         signature = Signature(Pattern.DIFFERENT_START, "The two runs do not start from the same values.")
     elif convertible and signature.pattern is Pattern.PERMUTED and len(shape := sides[1].shape(key)) == 2:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._diagnose.describe import plain_finding
 from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import Pattern, Signature
@@ -10,7 +10,7 @@ from paritylab._diagnose.signatures import signature_of
 from paritylab._judge.policy import SAME_SETTING
 from paritylab._judge.rules.state import Settings
 from paritylab._measure.sums import distance, norm, vectors
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 
 def setting_finding(step: int, key: Key, gap: float, candidate: Settings, reference: Settings) -> Finding:
@@ -31,9 +31,8 @@ def carried_signature(first: Evidence, counters: Mapping[Key, Evidence]) -> Sign
     """A counter that doubled explains the running averages beside it."""
     for key, evidence in counters.items():
         if signature_of(evidence).pattern is Pattern.APPLIED_TWICE:
-            return Signature(
-                Pattern.APPLIED_TWICE, f"It was updated twice in this step: {key.label} advanced twice as far."
-            )
+            cause = f"It was updated twice in this step: {key.label} advanced twice as far."
+            return Signature(Pattern.APPLIED_TWICE, cause)
     return signature_of(first)
 
 
@@ -90,7 +89,7 @@ def state_signature(key: Key, evidence: Evidence, counter: Evidence | None, sett
 
 
 def unheld_signature(evidence: Evidence) -> Signature:
-    """Of a parameter that neither side's optimizer holds."""
+    """The signature of a parameter that neither side's optimizer holds, such as a weight average."""
     signature = signature_of(evidence)
     if signature.pattern is Pattern.APPLIED_TWICE:  # nothing counts its updates, so a doubled rate looks the same
         signature = Signature(Pattern.CONSTANT_RATIO, "Its change is 2 times the reference's.", 2.0, of_change=True)

@@ -4,18 +4,16 @@ import functools
 import math
 from collections.abc import Collection, Mapping
 
-from paritylab._core.keys import CARRIED, STATE, Key, Kind
+from paritylab._core import CARRIED, STATE, Key, Kind
 from paritylab._diagnose.describe import describe, plain_finding
 from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import signature_of
 from paritylab._diagnose.state import per_rank_signature, state_order, state_signature, unheld_signature
+from paritylab._judge import Terms
 from paritylab._judge.rules.state import Settings
-from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate
-from paritylab._measure.derived import sketched
-from paritylab._measure.snapshot import Snapshot
-from paritylab._result.finding import Finding
+from paritylab._measure import AnchoredPass, AnchoredUpdate, Snapshot, sketched
+from paritylab._result import Finding
 
 _COPIED_ELEMENTS = 1 << 22
 """The room for copies of suspects. Beyond it, only the first of each kind is copied."""

@@ -7,7 +7,7 @@ from torch import nn
 from paritylab._instrument.networks import Network
 from paritylab._instrument.patches import Handler, Patches
 from paritylab._instrument.substep import SubStep
-from paritylab._state.keyed import Shards
+from paritylab._state import Shards
 from paritylab._store.downloads import Later
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from paritylab._core.torch_private import INSIDE_FSDP, own_modules
-from paritylab._state.names import is_a, unwrapped
+from paritylab._state import is_a, unwrapped
 
 # How far the search for networks goes: a trainer's callback's average lies five objects deep.
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 6, 2000, 256
@@ -23,7 +23,7 @@ def _weight(module: nn.Module) -> tuple[int, int]:
 
 
 class Family:
-    """Who contains whom. Frameworks call a model's parts without calling the model, yet names must start at the top."""
+    """Each module's parents. A framework may call only a model's submodules, yet names must start at the top."""
 
     def __init__(self, known: Iterable[Any] = ()) -> None:
         self._parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = weakref.WeakKeyDictionary()
@@ -45,9 +45,8 @@ class Family:
             layers = [layer for part in offload.model_slices for layer in part.model_shard]
             names = [self._first_names.get(layer, "") for layer in layers]
             self._regathered[offload] = model = nn.Module()
-            own_modules(model).update(
-                zip(names if len(set(names)) == len(names) else map(str, range(len(names))), layers)
-            )
+            names = names if len(set(names)) == len(names) else list(map(str, range(len(names))))
+            own_modules(model).update(zip(names, layers))
         return self._regathered[offload]
 
     def top(self, module: nn.Module) -> nn.Module:
@@ -60,9 +59,7 @@ class Family:
     def model(self, called: Iterable[nn.Module]) -> nn.Module | None:
         """Separate trained models are gathered under their class names."""
         roots = [root for root in dict.fromkeys(map(self.top, called)) if _weight(root)[0]]
-        roots = [
-            root for root in roots if not any(other is not root and root in set(other.modules()) for other in roots)
-        ]
+        roots = [r for r in roots if not any(other is not r and r in set(other.modules()) for other in roots)]
         if len(roots) < 2:
             return next(iter(roots), None)
         seen: Counter[str] = Counter()
@@ -76,7 +73,7 @@ class Family:
 
 
 def has_parameters(module: nn.Module) -> bool:
-    """Real ones: a lazy module's come into being with its first call."""
+    """Whether it has parameters with values. A lazy module gets them only in its first call."""
     parameters = list(module.parameters())
     return bool(parameters) and not any(p.is_meta or nn.parameter.is_lazy(p) for p in parameters)
 
@@ -105,7 +102,7 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
 
 
 def modules_in_reach() -> dict[nn.Module, str]:
-    """Those that the calling code holds in variables, or in objects that it holds. Each with the name it has there."""
+    """The modules that the script holds in variables, or in objects within them, each with its variable's name."""
     level: list[tuple[str, Any]] = []
     for frame, _ in reversed(list(traceback.walk_stack(None))):
         if not frame.f_globals.get("__name__", "").startswith(("torch.", "paritylab._instrument")):

@@ -7,24 +7,15 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from paritylab._core import coarsest, format_of
 from paritylab._core.environment import hardware, versions
-from paritylab._core.formats import coarsest
-from paritylab._core.precision import format_of
 from paritylab._core.secrets import redacted
 from paritylab._instrument.first_step import FirstStep
 from paritylab._instrument.networks import Network
-from paritylab._state import StateReader
-from paritylab._state.names import is_a
-from paritylab._state.optimizers import members_of
+from paritylab._state import StateReader, is_a, members_of
 
 _LIBRARIES = ("accelerate", "deepspeed", "fairscale", "lightning", "peft", "transformers")
-WRAPPERS = (
-    "DistributedDataParallel",
-    "FSDPModule",
-    "FullyShardedDataParallel",
-    "ShardedDataParallel",
-    "DeepSpeedEngine",
-)
+WRAPPERS = "DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "ShardedDataParallel", "DeepSpeedEngine"
 
 
 def rank_and_size() -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""What the first step shows of a job: its number formats, its dropout, and whether rounding can flip a branch."""
+"""What the first step shows of a job: its number formats, its dropout, and whether it has a ReLU or top-k choice."""
 
 import re
 from collections import Counter
@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from paritylab._core.formats import coarsest
-from paritylab._core.precision import format_of
+from paritylab._core import coarsest, format_of
 from paritylab._core.torch_private import DropoutBase, saved_tensors
-from paritylab._state.names import is_a
+from paritylab._state import is_a
 
-# Autograd nodes whose gradients are continuous. Anything else, a custom or compiled function included, may flip.
+# Autograd nodes whose gradients are continuous. Anything else, such as a custom function, may make a choice.
 _SMOOTH = re.compile(
     "(torch::autograd::)?(AccumulateGrad|CopyBackwards|("
     "Add|Addcmul|Div|Mul|Neg|Pow|Reciprocal|Rsqrt|Rsub|Sqrt|Sub|Cos|Sin|Erf|Exp|Log|Log1P|"
@@ -57,7 +56,7 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 
 def _uses_tf32(module: nn.Module) -> bool:
-    """Given fp32 weights on a GPU. cuDNN has switches of its own, which are on by default."""
+    """Whether this module would use TF32 on a GPU. cuDNN has switches of its own, which are on by default."""
     cudnn: Any = torch.backends.cudnn
     switch = torch.backends.cuda.matmul
     if cudnn.enabled and isinstance(module, (*_CONVOLUTIONS, nn.RNNBase)):
@@ -91,7 +90,7 @@ class FirstStep:
         return next((name for name, _ in (+self._trained).most_common(1) if name in ("bf16", "fp16")), None)
 
     def module_called(self, module: nn.Module) -> None:
-        """During a forward pass, when autocast is on and a wrapper has cast the weights."""
+        """Call this during a forward pass, when autocast is on and a wrapper has cast the weights."""
         weights = _weights(module)
         for kind in {"cpu", "cuda", *(weight.device.type for weight in weights)}:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):

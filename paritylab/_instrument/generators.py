@@ -34,6 +34,6 @@ class Generators:
         return host_digest(self._marks[max(self._marks, key=lambda device: device.type != "cpu")])
 
     def drawn_from(self) -> set[str]:
-        """Since the mark, which this removes."""
+        """The kinds of device whose generators have been used since `mark`."""
         marks, self._marks = self._marks, {}
         return {device.type for device, before in marks.items() if not torch.equal(before, self._state(device))}

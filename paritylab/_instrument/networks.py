@@ -1,12 +1,12 @@
-"""Reading the state of a job that no engine of ours has set up: all its networks and optimizers, as one."""
+"""Reading the state of a job that paritylab has not set up itself: all its networks and optimizers, as one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from paritylab._state import Shard, StateReader
-from paritylab._state.optimizers import OptimizerList, held_by
+from paritylab._state import Shard, StateReader, held_by
+from paritylab._state.optimizers import OptimizerList
 from paritylab._state.shards import Slot
 
 
@@ -20,9 +20,9 @@ class _NoOptimizer:
 class Network(NamedTuple):
     root: nn.Module
     prefix: str = ""
-    """Put before every name."""
+    """This is put before the name of each of its tensors."""
     dropped: str = ""
-    """Taken off every name first."""
+    """This prefix is first taken off each name."""
 
     def rename(self, name: str) -> str:
         return f"{self.prefix}{f'{name}.'.removeprefix(self.dropped)}".strip(".")
@@ -48,11 +48,7 @@ class JobReader(StateReader):
         return found
 
     def _joined(self, read: Callable[[StateReader], dict[str, Any]]) -> dict[str, Any]:
-        return {
-            rename(name) if rename else name: value
-            for rename, part in self._parts
-            for name, value in read(part).items()
-        }
+        return {(rename or str)(name): value for rename, part in self._parts for name, value in read(part).items()}
 
     def buffers(self) -> dict[str, Shard]:
         return self._joined(StateReader.buffers)
@@ -61,11 +57,8 @@ class JobReader(StateReader):
         return self._joined(StateReader.modules)
 
     def ties(self) -> dict[str, str]:
-        return {
-            (rename or str)(alias): (rename or str)(name)
-            for rename, part in self._parts
-            for alias, name in part.ties().items()
-        }
+        ties = [(rename or str, tie) for rename, part in self._parts for tie in part.ties().items()]
+        return {rename(alias): rename(name) for rename, (alias, name) in ties}
 
     def held(self, optimizers: Sequence[Any]) -> set[str]:
         """The parameters that these update."""

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.keys import Kind
+from paritylab._core import Kind
 from paritylab._instrument.action import Action
 from paritylab._instrument.discovery import Family, has_parameters, is_copy, modules_in_reach
 from paritylab._instrument.facts import rank_and_size
@@ -29,10 +29,8 @@ from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.patches import Handler, Patches
 from paritylab._instrument.substep import SubStep
 from paritylab._measure.checksums import checksums
-from paritylab._state import unwrapped
-from paritylab._state.keyed import Shards, read_gradients
-from paritylab._state.optimizers import held_by
-from paritylab._state.shards import Slot, shard_of
+from paritylab._state import Shards, held_by, read_gradients, shard_of, unwrapped
+from paritylab._state.shards import Slot
 from paritylab._store.downloads import Later
 from paritylab._store.packing import UNSCALED
 
@@ -378,9 +376,8 @@ class Observer:
         if optimizer in substep.stepped or not self.active:
             return
         self.before_reading()
-        begins_anew = (
-            self._newly_built and optimizer not in self.optimizers and not substep.stepped
-        )  # as a new fold does
+        # A newly built optimizer begins a new training, as in the next fold of a cross-validation.
+        begins_anew = self._newly_built and optimizer not in self.optimizers and not substep.stepped
         if optimizer not in self.optimizers:
             self._meet_optimizer(optimizer, engine)
         if optimizer in self._round or not self._round or begins_anew:

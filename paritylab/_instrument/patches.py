@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from paritylab._core.errors import ParityError
-from paritylab._core.patching import patched
+from paritylab._core import ParityError, patched
 from paritylab._core.torch_private import (
     CLIP_WITH_NORM,
     LOADER_ITERATOR,

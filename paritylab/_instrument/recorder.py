@@ -14,12 +14,18 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.errors import ParityError, RecipeError
-from paritylab._core.formats import EPSILON, coarsest
-from paritylab._core.keys import Key, Kind
-from paritylab._core.options import option, validate_options
-from paritylab._core.precision import format_of
-from paritylab._core.words import counted
+from paritylab._core import (
+    EPSILON,
+    Key,
+    Kind,
+    ParityError,
+    RecipeError,
+    coarsest,
+    counted,
+    format_of,
+    option,
+    validate_options,
+)
 from paritylab._instrument.action import Action
 from paritylab._instrument.facts import describe_job, rank_and_size
 from paritylab._instrument.hooks import attach
@@ -27,10 +33,7 @@ from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.substep import SubStep
 from paritylab._measure.sketch import signs
-from paritylab._state import Shard
-from paritylab._state.keyed import Shards, read_buffers, read_parameters, read_state
-from paritylab._state.names import is_a
-from paritylab._state.shards import shard_of
+from paritylab._state import Shard, Shards, is_a, read_buffers, read_parameters, read_state, shard_of
 from paritylab._store import frames
 from paritylab._store.downloads import Later
 from paritylab._store.packing import UNSCALED, Packer
@@ -42,7 +45,7 @@ class RecordingOptions:
     full_steps: tuple[int, ...] = option((), "Steps at which to store tensors in full, such as 6,7")
     full_names: tuple[str, ...] = option((), "Name patterns of the tensors to store in full")
     inputs: bool = option(False, "Store the inputs' values, not only digests of their rows")
-    twin: bool = option(False, "Nudge the starting parameters by one rounding unit, as a floor for diff")
+    twin: bool = option(False, "Perturb the starting parameters by one rounding unit, as a floor for diff")
     twin_precision: Literal["fp32", "tf32", "bf16", "fp16"] = option("fp32", "The format whose rounding unit that is")
     overwrite: bool = option(False, "Replace a recording that is already in the folder")
 
@@ -59,9 +62,7 @@ class RecordingOptions:
         """Either filter alone means every name at those steps, or those names at every step."""
         if not self.full_steps and not self.full_names:
             return False
-        named = any(
-            fnmatchcase(key.label, name) or fnmatchcase(key.label, f"{name}.*") for name in self.full_names or "*"
-        )
+        named = any(fnmatchcase(key.label, n) or fnmatchcase(key.label, f"{n}.*") for n in self.full_names or "*")
         return named and step in (self.full_steps or (step,))
 
 
@@ -81,9 +82,7 @@ def _perturb(reader: JobReader, precision: str) -> None:
 
 def refuse_to_overwrite(folder: Path, files: Iterable[Path]) -> None:
     if any(True for _ in files):
-        raise ParityError(
-            f"{folder} already holds a recording. Choose another folder, or pass overwrite (--overwrite)."
-        )
+        raise ParityError(f"{folder} already holds a recording. Choose another one, or pass overwrite (--overwrite).")
 
 
 class Recorder(Action):
@@ -134,9 +133,8 @@ class Recorder(Action):
         """`error` is what ended the job, if anything did."""
         self._job.guarded(self._job.close_substep_if_over)
         if error and self._writer:
-            self._job.remark(
-                f"The job was cut short after {counted(self._written, 'step')}, by {type(error).__name__}."
-            )
+            done = counted(self._written, "step")
+            self._job.remark(f"The job was cut short after {done}, by {type(error).__name__}.")
         self._job.guarded(self.end)
         self._job.patches.close()
 
@@ -166,9 +164,7 @@ class Recorder(Action):
         rank, size = rank_and_size()
         current = {frames.file_name(other) for other in range(size)}
         found = self._folder.glob(f"*{frames.SUFFIX}")
-        return [
-            path for path in found if path.name == frames.file_name(rank) or (rank == 0 and path.name not in current)
-        ]
+        return [p for p in found if p.name == frames.file_name(rank) or (rank == 0 and p.name not in current)]
 
     def failed(self, error: Exception) -> None:
         self._job.remarks.append(f"The recorder failed after {counted(self._written, 'step')}: {error!r}.")
@@ -290,11 +286,8 @@ class Recorder(Action):
             self._append(read_state(self._job.reader))
         else:
             whole = len(substep.stepped) > 1 or not substep.frames or substep.steps_again
-            state = (
-                read_state(self._job.reader)
-                if whole
-                else read_parameters(self._job.reader) | read_buffers(self._job.reader)
-            )
+            reader = self._job.reader
+            state = read_state(reader) if whole else read_parameters(reader) | read_buffers(reader)
             if (changed := substep.packer.changed(state, self._digests)) or whole:
                 self._append(changed)
         if self._job.steps == self._options.steps and len(self._job.optimizers) < 2 and self._job.steps > 1:

@@ -1,4 +1,4 @@
-"""What is gathered of one turn of a job's loop, besides tensors."""
+"""What is gathered of one sub-step of a job's loop, besides tensors."""
 
 import itertools
 from collections.abc import Callable
@@ -10,17 +10,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paritylab._core.keys import GRADIENTS, Key, Kind
-from paritylab._core.precision import format_of
+from paritylab._core import GRADIENTS, Key, Kind, format_of, named_tensors
 from paritylab._core.torch_private import counted_targets, has_unscaled, scale_on_device
-from paritylab._core.trees import named_tensors, row_digests
-from paritylab._state.shards import shard_of
+from paritylab._core.trees import row_digests
+from paritylab._state import shard_of
 from paritylab._store.downloads import Later
 from paritylab._store.entries import Entry
 from paritylab._store.packing import UNSCALED, Packer
 
 _MOST_NODES = 24
-"""The loss lies just behind the root, past some scaling and adding."""
+"""The search for a cross-entropy covers this many autograd nodes, enough to get past some scaling and adding."""
 
 
 def watch_token_weight(root: Tensor, note: Callable[[Tensor, Tensor], None]) -> None:
@@ -55,7 +54,7 @@ class SubStep:
     calls: int = 0
     backward_passes: int = 0
     losses: list[Later] = field(default_factory=list)
-    """As they went into backward, and so already weighted for accumulation."""
+    """The losses as they went into backward, and so already weighted for accumulation."""
     loss_format: str | None = None
     logged: dict[str, list[Later]] = field(default_factory=dict)
     random: set[str] = field(default_factory=set)
@@ -98,16 +97,12 @@ class SubStep:
         positional, keywords = arguments
         given = named_tensors({**dict(enumerate(positional)), **keywords}, "input")
         # Activations that pass between top-level modules are no data.
-        data = {
-            name: shard_of(t) for name, t in given.items() if t.grad_fn is None and not t.is_nested and not t.is_meta
-        }
+        data = {name: shard_of(t) for name, t in given.items() if t.grad_fn is None and not (t.is_nested or t.is_meta)}
         for name, (values, _) in data.items():
             kind = f"{values.dtype}{list(values.shape[1:])}"
             entry = self.inputs.setdefault(f"{name} {kind}", {"name": name, "kind": kind, "rows": []})
             entry["rows"].append(self.packer.downloads.add(values.to_dense(), _rows))
-        ids = (
-            values for values, _ in data.values() if values.dim() == 2 and values.dtype in (torch.int32, torch.int64)
-        )
+        ids = (t for t, _ in data.values() if t.dim() == 2 and t.dtype in (torch.int32, torch.int64))
         if (first := next(ids, None)) is not None and first.numel() and not first.is_sparse:
             self.unpadded.append(self.packer.downloads.add(first, unpadded_rows))
         if keep_values:
@@ -130,7 +125,7 @@ class SubStep:
         self.groups = list(groups.values())
 
     def take_gradients_of(self, packer: Packer | None) -> None:
-        """In place of any that were read before clipping."""
+        """Take that packer's gradients, in place of any that were read before clipping."""
         self.packer.keep(lambda key: key.kind is Kind.INPUT)
         if packer:
             self.trained = self.packer.absorb(packer)
@@ -161,7 +156,7 @@ class SubStep:
         logged = {name: sum(number.value for number in values) / len(values) for name, values in self.logged.items()}
         seen = sum(loss.value for loss in self.losses) / self.loss_scale.value if self.losses else None
         inputs = [
-            entry | {"rows": [row for call in entry["rows"] for row in call.value]} for entry in self.inputs.values()
+            each | {"rows": [row for call in each["rows"] for row in call.value]} for each in self.inputs.values()
         ]
         return {
             "loss": logged.pop("loss", seen),

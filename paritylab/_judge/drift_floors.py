@@ -8,9 +8,7 @@ import math
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.gaps import Gaps, relative
-from paritylab._core.keys import GRADIENTS, Key, Kind
+from paritylab._core import EPSILON, GRADIENTS, Gaps, Key, Kind, relative
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors, Ruling
 from paritylab._judge.terms import Terms
@@ -101,12 +99,9 @@ class DriftHistory:
         typical = median(errors[is_gradient])
         choice_may_change = moved >= rules.margin * rounding and typical < median(ceiling[is_gradient])
         ceiling[is_loss] = choice_may_change * policy.LOSS_PER_GRADIENT * typical
-        return Floors(
-            noise=np.where(is_loss, rounding, noise * ~counts),
-            along=along,
-            allowance=np.where(is_loss, rules.margin * rounding + policy.LOSS_PER_DRIFT * moved, allowance * ~counts),
-            ceiling=ceiling * gaps.norm,
-        )
+        allowance = np.where(is_loss, rules.margin * rounding + policy.LOSS_PER_DRIFT * moved, allowance * ~counts)
+        noise = np.where(is_loss, rounding, noise * ~counts)
+        return Floors(noise=noise, along=along, allowance=allowance, ceiling=ceiling * gaps.norm)
 
     def _loss_moved(self, gaps: Gaps) -> float:
         """To first order, the weights' drift moves the loss by at most the sum of |gradient| x |drift|."""
@@ -165,8 +160,5 @@ def update_floors(updates: Gaps, weights: np.ndarray, settled: np.ndarray, terms
     least = rounding + updates.norm * max(policy.SETTLED_GRADIENT / 2 / margin, coarse)
     along = np.maximum(least, updates.residual * policy.UPDATE_PURITY / policy.UPDATES.scale_margin)
     gross = margin * rounding + policy.GROSS_UPDATE * updates.norm
-    return Floors(
-        noise=rounding,
-        along=np.where(settled, along, math.inf),
-        allowance=np.where(settled, gross, np.finfo(float).max),
-    )
+    allowance = np.where(settled, gross, np.finfo(float).max)
+    return Floors(noise=rounding, along=np.where(settled, along, math.inf), allowance=allowance)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON, FP16_SMALLEST
-from paritylab._core.gaps import Gaps, relative
-from paritylab._core.keys import CARRIED, Key, Kind
+from paritylab._core import CARRIED, EPSILON, Gaps, Key, Kind, relative
+from paritylab._core.formats import FP16_SMALLEST
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors
 from paritylab._judge.terms import Terms
@@ -86,13 +85,9 @@ def _completed(
     noise: np.ndarray, along: np.ndarray, gaps: Gaps, terms: Terms, same_forward: bool, confirmed: bool
 ) -> Floors:
     lone_loss = gaps.are(Kind.LOSS) & gaps.are(Kind.GRADIENT).any()
-    return Floors(
-        noise=noise,
-        along=along,
-        allowance=lone_loss * policy.POLICIES[terms.compute].lone_loss_margin * noise,
-        ceiling=0.0 if confirmed else math.inf,
-        steady=same_forward and terms.half_compute,
-    )
+    allowance = lone_loss * policy.POLICIES[terms.compute].lone_loss_margin * noise
+    ceiling, steady = 0.0 if confirmed else math.inf, same_forward and terms.half_compute
+    return Floors(noise=noise, along=along, allowance=allowance, ceiling=ceiling, steady=steady)
 
 
 class Cancellation:
@@ -144,8 +139,7 @@ class FloorCache:
     def jumped(self, gaps: Gaps) -> np.ndarray:
         """Errors that grew suddenly. A floor that a changed choice once raised must not hide them."""
         before = np.array([self._errors.get(key, math.inf) for key in gaps.keys])
-        self._errors |= zip(
-            gaps.keys, np.maximum(gaps.error, np.where(np.isfinite(before), before * policy.JUMP_MEMORY, 0))
-        )
+        faded = np.where(np.isfinite(before), before * policy.JUMP_MEMORY, 0)
+        self._errors |= zip(gaps.keys, np.maximum(gaps.error, faded))
         sizeable = gaps.count >= policy.FEW_ELEMENTS
         return sizeable & (gaps.error > policy.JUMP * np.maximum(before, EPSILON["fp32"]))

@@ -9,7 +9,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from paritylab._core.formats import EPSILON, is_half
+from paritylab._core import EPSILON, is_half
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paritylab._core.gaps import Gaps, relative
+from paritylab._core import Gaps, relative
 from paritylab._judge.policy import FEW_ELEMENTS, MANY_ELEMENTS, POLICIES, Policy
 
 
@@ -50,9 +50,8 @@ class Ruling:
     def tightest(self) -> np.ndarray:
         """The distance that would have passed, by the test that failed."""
         by_scale = self.by_scale
-        return np.minimum(
-            self.limit, np.where(by_scale, np.where(by_scale, self.scale_limit, 0) * self.gaps.span, np.inf)
-        )
+        along = np.where(by_scale, self.scale_limit, 0) * self.gaps.span
+        return np.minimum(self.limit, np.where(by_scale, along, np.inf))
 
 
 def judge(gaps: Gaps, floors: Floors, policy: Policy) -> Ruling:

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.gaps import Gaps, relative
-from paritylab._core.keys import Kind
+from paritylab._core import EPSILON, Gaps, Kind, relative
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors
 from paritylab._judge.terms import Terms
@@ -26,9 +24,8 @@ def start_floors(gaps: Gaps, seen: np.ndarray, expected: np.ndarray, least: floa
 
 def norm_rounding(unit: float, elements: float) -> float:
     """The relative error of a global norm. It grows with the number of terms, which sharding changes."""
-    return max(
-        unit, min(unit, EPSILON["fp32"]) * max(policy.NORM_ROUNDING, math.sqrt(elements) / policy.UPDATES.margin)
-    )
+    units = max(policy.NORM_ROUNDING, math.sqrt(elements) / policy.UPDATES.margin)
+    return max(unit, min(unit, EPSILON["fp32"]) * units)
 
 
 def decay_gain(betas: Iterable[float]) -> float:
@@ -59,11 +56,8 @@ def update_floors(
     spread = relative(gaps.distance, gaps.peak) ** 2 >= policy.FEW_ELEMENTS
     sloped = is_parameter & spread & (units == stored) & (units > 0)
     decayed = np.maximum(units, policy.DECAY_ROUNDING * np.minimum(units, EPSILON["fp32"])) * gaps.aligned
-    return Floors(
-        noise=units * gaps.norm + (derived + shares) * change,
-        along=np.where(sloped, (2 * decayed + shares * change) / policy.UPDATES.scale_margin, math.inf),
-        ceiling=math.inf,
-    )
+    along = np.where(sloped, (2 * decayed + shares * change) / policy.UPDATES.scale_margin, math.inf)
+    return Floors(noise=units * gaps.norm + (derived + shares) * change, along=along, ceiling=math.inf)
 
 
 def noise_shares(twin: Gaps, change: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from paritylab._core.formats import coarsest, is_half
+from paritylab._core import coarsest, is_half
 from paritylab._judge.policy import POLICIES, Policy
 
 
@@ -82,9 +82,8 @@ class Terms:
     def same_masks(self) -> bool:
         """Whether one seed gives both sides the same dropout masks. A GPU lays them out by the width of the format."""
         narrow = [side.compute in ("bf16", "fp16") for side in (self.reference, self.candidate)]
-        return self.reference.device == self.candidate.device and (
-            self.reference.device == "cpu" or narrow[0] == narrow[1]
-        )
+        device = self.reference.device
+        return device == self.candidate.device and (device == "cpu" or narrow[0] == narrow[1])
 
     @property
     def smooth(self) -> bool:

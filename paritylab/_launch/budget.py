@@ -7,8 +7,7 @@ import psutil
 import torch
 from torch import nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.world import World
+from paritylab._core import RecipeError, World
 from paritylab._launch.placement import Placement
 from paritylab.engines import FSDP1, FSDP2, DeepSpeed, FairScaleFSDP, TensorParallel
 from paritylab.recipe import Recipe
@@ -17,15 +16,13 @@ from paritylab.recipe import Recipe
 _RUN = 4
 """Parameters, gradients and two moments."""
 _ANCHOR = 6.5
-"""A run, the parameters that its step began with, a twin's gradients, and pieces on their way."""
+"""A run, the parameters that its step began with, a twin's gradients, and shards in transit."""
 _SHARDING = (FSDP1, FSDP2, DeepSpeed, FairScaleFSDP, TensorParallel)
 
 
 def _replicas(recipe: Recipe) -> int:
     """How many ranks hold everything."""
-    return max(
-        getattr(engine, "replicas", 1) if isinstance(engine, _SHARDING) else engine.ranks for engine in recipe.engines
-    )
+    return max(getattr(e, "replicas", 1) if isinstance(e, _SHARDING) else e.ranks for e in recipe.engines)
 
 
 def needed_bytes(model: nn.Module, reference: Recipe, candidate: Recipe, drift: bool, converted: bool) -> float:
@@ -48,7 +45,7 @@ def _free_host_memory() -> int:
     return free
 
 
-def leaders_share(needed: float, devices: list[str], reference_ranks: int) -> float:
+def share_of_rank_0(needed: float, devices: list[str], reference_ranks: int) -> float:
     """What falls on the first rank's GPU, which other ranks may share. Most of it lies on the reference's ranks."""
     holders = devices[:reference_ranks]
     return needed * max(devices.count(devices[0]) / len(devices), holders.count(devices[0]) / len(holders))
@@ -57,7 +54,7 @@ def leaders_share(needed: float, devices: list[str], reference_ranks: int) -> fl
 def check_fits(needed: float, world: World, placement: Placement, reference_ranks: int) -> None:
     free = _free_host_memory()
     if world.device.type == "cuda":
-        needed = leaders_share(needed, [first for first, _ in placement.devices], reference_ranks)
+        needed = share_of_rank_0(needed, [first for first, _ in placement.devices], reference_ranks)
         free = torch.cuda.mem_get_info(world.device)[0]
     if needed > free:
         raise RecipeError(

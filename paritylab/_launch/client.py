@@ -11,9 +11,8 @@ import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError, counted
 from paritylab._core.memory import HUGE_PAGES
-from paritylab._core.words import counted
 from paritylab._launch.job import Event, Job
 from paritylab._launch.server import libraries
 
@@ -63,11 +62,7 @@ class Workers:
     """One job on processes of its own."""
 
     def __init__(self, job: Job) -> None:
-        why = (
-            "to answer a question about one step"
-            if job.inquiry
-            else f"to compare {counted(job.settings.steps, 'step')}"
-        )
+        why = "to look into one step" if job.inquiry else f"to compare {counted(job.settings.steps, 'step')}"
         logging.getLogger("paritylab").info("Starting %s, %s.", counted(job.placement.ranks, "worker"), why)
         self._job: Job | None = job
         self._socket = server.connect()

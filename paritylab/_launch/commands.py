@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab._core.memory import HUGE_PAGES
 from paritylab._core.secrets import redacted, secrets_in
 from paritylab._launch.recording import with_boot

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from paritylab._core.world import World
+from paritylab._core import World
 from paritylab._launch.placement import Placement
 from paritylab._launch.serialization import serialized
 from paritylab._launch.settings import Settings
-from paritylab._result.log import StepRecord
+from paritylab._result import StepRecord
 from paritylab.recipe import Recipe
 
 SIDES = ("reference", "candidate")
@@ -46,13 +46,9 @@ def new_job(main: Any, sides: dict[str, Recipe], settings: Settings, placement: 
     first, *_ = sides.values()
     own_data = {side: each.data for side, each in sides.items() if side != "candidate" or each.data is not first.data}
     bare = {side: recipe.replace(data=()) for side, recipe in sides.items()}
-    return Job(
-        main=main,
-        recipes={side: serialized(recipe, label or side, vars(recipe)) for side, recipe in bare.items()},
-        data={side: serialized(data, label or side, {"data": data}) for side, data in own_data.items()},
-        settings=replace(settings, convert=None),
-        placement=placement,
-    )
+    recipes = {side: serialized(recipe, label or side, vars(recipe)) for side, recipe in bare.items()}
+    data = {side: serialized(data, label or side, {"data": data}) for side, data in own_data.items()}
+    return Job(main=main, recipes=recipes, data=data, settings=replace(settings, convert=None), placement=placement)
 
 
 @dataclass(frozen=True)

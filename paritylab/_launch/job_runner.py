@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Launcher
 from paritylab._launch.job import Event, Failed, Gate, Said

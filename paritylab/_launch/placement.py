@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.words import counted
+from paritylab._core import RecipeError, counted
 from paritylab.engines import DistributedEngine
 from paritylab.recipe import Recipe
 
@@ -24,7 +23,7 @@ class Hardware:
     accelerator_backend: str = "nccl"
     host_backend: str = "gloo"
     notes: tuple[str, ...] = ()
-    """Said of every run on the accelerator."""
+    """Notes for the result of every run on the accelerator."""
 
 
 HARDWARE = Hardware()

@@ -27,7 +27,7 @@ _TAIL_BYTES, _TAIL_LINES = 1 << 16, 30
 _LAUNCHERS_SUMMARY = re.compile(r"[WE]\d{4} .*torch/distributed/elastic|\[.*\[launch\.py:\d+:sigkill_handler")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ")
 _OTHER_NODES_SECONDS = 3.0
-"""They may need this node's ranks to finish their last step."""
+"""How long this node's stopped ranks are kept alive, since other nodes may need them to finish their last step."""
 _WITHOUT_DROPOUT = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCH_COMPILE_CACHE_KEY_TAG": "paritylab without dropout"}
 """The compiler's cache is shared, and the user's own runs must never find a graph in it that lacks its dropout."""
 
@@ -153,7 +153,7 @@ class JobRun(RunRecord):
         return self._told(f"It ended without a training step: {next(iter(reasons), 'it never imported torch.')}")
 
     def _told(self, what: str) -> str:
-        # Before lines are cut short, which could leave half of a secret.
+        # Secrets are hidden before lines are cut short, which could leave half of one unrecognised.
         printed = redacted(self._tail.decode(errors="replace"), self._launcher.secrets)
         lines = printed.replace("\r", "\n").strip().splitlines()
         # A launcher ends with a summary of its own, below the error that matters.
@@ -198,7 +198,7 @@ def _last_error(lines: list[str]) -> list[str]:
 
 
 def _why_unwatched(thread: int) -> str:
-    """Of a process that loads torch without paritylab's hooks. Nothing, if it is no Python."""
+    """Why this process has loaded torch without paritylab's hooks. Empty if it is not Python."""
     try:
         process = psutil.Process(thread)
         if "python" not in Path(process.exe()).name:

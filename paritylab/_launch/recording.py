@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._instrument.recorder import RecordingOptions, refuse_to_overwrite
 from paritylab._store import frames
 from paritylab._store.waiting import announced

@@ -12,8 +12,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from paritylab._core import RecipeError
 from paritylab._core.batches import KeptBatches
-from paritylab._core.errors import RecipeError
 from paritylab._core.torch_private import untyped
 from paritylab.recipe import Recipe
 
@@ -22,7 +22,7 @@ _destinations = [torch.device("cpu")]
 
 @contextlib.contextmanager
 def arriving_on(device: torch.device) -> Iterator[None]:
-    """While it lasts, tensors that were shipped from a GPU are unpickled onto `device`, whichever GPU they left."""
+    """While it lasts, tensors that were pickled on a GPU are unpickled onto `device`, whichever GPU they left."""
     _destinations.append(device)
     try:
         yield

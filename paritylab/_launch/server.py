@@ -22,22 +22,15 @@ from paritylab._core.torch_private import COMPILER_MODULES
 from paritylab._launch.supervisor import supervise
 
 _ALREADY_THERE = {"torch", "paritylab", *sys.stdlib_module_names}
-_PRELOADED = (
-    "paritylab._public",
-    *COMPILER_MODULES,
-    "torch.distributed.fsdp",
-    "torch.distributed.optim",
-    "torch.distributed.tensor",
-    "torch.distributed.tensor.parallel",
-)
+_DISTRIBUTED = (f"torch.distributed.{name}" for name in ("fsdp", "optim", "tensor", "tensor.parallel"))
+_PRELOADED = ("paritylab._public", *COMPILER_MODULES, *_DISTRIBUTED)
 
 
 def _is_installed(name: str) -> bool:
-    """An editable install is not: its files lie elsewhere, and are the user's to change between runs."""
+    """An editable install does not count: its files lie elsewhere, and are the user's to change between runs."""
     file = vars(sys.modules[name]).get("__file__")
-    return bool(file) and any(
-        map(Path(str(file)).is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])
-    )
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return bool(file) and any(map(Path(str(file)).is_relative_to, folders))
 
 
 def _used_by(module: types.ModuleType) -> Iterator[str]:
@@ -79,8 +72,8 @@ def _can_still_fork() -> bool:
 
 
 def _is_harmless(names: list[str], environment: dict[str, str]) -> bool:
-    """Tried in a child, since an import cannot be undone."""
-    snapshot, writing = os.pipe()
+    """Whether the server can still fork after these imports. A child tries them, since they cannot be undone."""
+    reading, writing = os.pipe()
     if os.fork() == 0:
         try:
             _import(names, environment)
@@ -88,7 +81,7 @@ def _is_harmless(names: list[str], environment: dict[str, str]) -> bool:
         finally:
             os._exit(0)
     os.close(writing)
-    with os.fdopen(snapshot, "rb", buffering=0) as answer:
+    with os.fdopen(reading, "rb", buffering=0) as answer:
         return answer.read(1) == b"y"
 
 

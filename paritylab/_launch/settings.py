@@ -7,10 +7,9 @@ from typing import Any, Literal, cast
 
 import torch
 
-from paritylab._core.errors import ParityError, RecipeError
-from paritylab._core.options import option, validate_options
+from paritylab._core import ParityError, RecipeError, option, validate_options
 from paritylab._instrument.taping.plan import Plan
-from paritylab._result.tolerance import Tolerance, checked_tolerance
+from paritylab._result import Tolerance, checked_tolerance
 from paritylab._store.tape import STOPPED, Tape
 from paritylab.script import Script
 
@@ -24,7 +23,7 @@ def is_job(given: Any) -> bool:
 
 
 def usual_drift(reference: Any, candidate: Any, tolerance: str | Tolerance) -> bool:
-    """For a script it takes one more run."""
+    """Whether drift is measured by default. For scripts it is not, since it takes one more run."""
     return tolerance != "auto" or not (is_job(reference) or is_job(candidate))
 
 
@@ -53,12 +52,8 @@ class Settings:
     same_start: bool = option(False, "The reference takes the candidate's starting weights")
     convert: Convert | None = None
     from_step: int = option(0, "The first step to judge; those before it run unwatched")
-    dropout: Literal["auto", "off", "keep"] = option(
-        "auto", "auto turns it off if the sides cannot draw the same masks"
-    )
-    batches: Literal["own", "taped"] = option(
-        "own", "taped gives one side the batches that the other's DataLoader drew"
-    )
+    dropout: Literal["auto", "off", "keep"] = option("auto", "auto turns it off if the sides cannot draw equal masks")
+    batches: Literal["own", "taped"] = option("own", "taped gives one side the batches of the other's DataLoader")
     precision: Literal["tf32", "bf16", "fp16"] | None = option(None, "A coarser format, in use where it cannot be seen")
     keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
 
@@ -75,9 +70,7 @@ class Settings:
         validate_options(self)
         object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
         if self.convert is not None and not callable(self.convert):
-            raise RecipeError(
-                f"convert must be a function from a dict of tensors to another, but got {self.convert!r}."
-            )
+            raise RecipeError(f"convert must be a function from a dict of tensors to another, not {self.convert!r}.")
         if self.from_step >= self.steps:
             raise RecipeError(f"steps={self.steps} ends before from_step={self.from_step}. It counts from step 0.")
         if not self.drift and self.tolerance != "auto":

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError, World
 from paritylab._core.global_state import RandomStream, Switches
-from paritylab._core.world import World
 from paritylab._launch.job import Event, Job
 from paritylab._launch.placement import STAGED, Placement, on_gpus, on_host
 from paritylab._launch.worker import configured, failure, group_backend

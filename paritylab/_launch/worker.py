@@ -15,13 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paritylab._core import ParityError, World
 from paritylab._core.determinism import deterministic_kernels
-from paritylab._core.errors import ParityError, is_out_of_memory
+from paritylab._core.errors import is_out_of_memory
 from paritylab._core.global_state import paired
 from paritylab._core.interception import intercepted, run_kernel
 from paritylab._core.staging import staged_through_host
 from paritylab._core.torch_private import PACK_PADDED_SEQUENCE, inductor_config
-from paritylab._core.world import FOREVER, World
+from paritylab._core.world import FOREVER
 from paritylab._launch.job import Failed, Gate, Job, Said
 from paritylab._launch.placement import STAGED, Placement
 from paritylab._launch.serialization import arriving_on
@@ -37,7 +38,7 @@ def _pack_with_host_lengths(operator: Any, padded: torch.Tensor, lengths: torch.
 
 @contextlib.contextmanager
 def configured(job: Job, rank: int) -> Iterator[None]:
-    """The process as a rank needs it."""
+    """Set up this process as a rank: its device, threads and deterministic kernels."""
     placement = job.placement
     if placement.driver:
         importlib.import_module(placement.driver).install()

@@ -8,7 +8,7 @@ import shutil
 import time
 from pathlib import Path
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._core.files import remove_tree, scratch_folder
 from paritylab._sandbox.supervisor import Sandbox
 
@@ -29,7 +29,7 @@ class RunFiles:
             self._log.write(output)
 
     def close(self, job_folder: Path) -> None:
-        """Once the job has ended. Throws away what it wrote, unless that is to be kept."""
+        """Call this once the job has ended. It throws away what the job wrote, unless that is to be kept."""
         for folder, root in self.sandbox.roots.items():
             if self._kept:
                 if (own := Path(f"{root}{job_folder}")).is_dir() and not own.is_symlink():
@@ -44,7 +44,7 @@ class RunFiles:
 
 
 def _move_files(source: Path, target: Path) -> None:
-    """Without empty folders, sockets and pipes."""
+    """Move the files and links, but no empty folders, sockets or pipes."""
     for parent, folders, files in os.walk(source):
         for path in (Path(parent, name) for name in folders + files):
             if path.is_symlink() or path.is_file():
@@ -69,7 +69,7 @@ class Workspace(contextlib.ExitStack):
         return [path for path in self._keep.iterdir() if _KEPT_RUN.fullmatch(path.name)] if self._keep else []
 
     def _new_kept_run(self, label: str) -> Path | None:
-        """Numbered on from those that are there, so that none is ever replaced."""
+        """A new folder for a run's files. It is numbered on from the existing ones, so that none is replaced."""
         if self._keep is None:
             return None
         try:

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from paritylab._core.keys import Key, Kind
-from paritylab._core.site import Part, Place
+from paritylab._core import Key, Kind, Place
+from paritylab._core.site import Part
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.stack import definition
 from paritylab._instrument.tracing.writes import Write
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 from paritylab.engines import Engine, Plain
 from paritylab.recipe import Recipe
 
@@ -31,7 +31,7 @@ class Afterwards:
     finding: Finding
     key: Key
     histories: list[list[Write]]
-    """Of the candidate's tensor, by rank."""
+    """The writes to the candidate's tensor, by rank."""
     comparable: bool
     """Whether the tensor has the reference's layout."""
 
@@ -51,16 +51,15 @@ class Afterwards:
         return history[max(right, default=0) + 1 :], bool(right)
 
     def _in_pass(self, writes: list[Write], was_right: bool) -> Place | None:
-        """For state that a module writes to."""
+        """The place of a wrong write by a module to its own state, such as BatchNorm's statistics."""
         if not (passes := [write for write in writes if write.stage in ("forward", "backward")]):
             return None
         write = passes[0] if was_right else passes[-1]
         again = " once more, when it is recomputed" * (write.stage == "backward")
         cause = f"{write.operator or 'The pass'} writes to {self.finding.tensor}{again}, and leaves it wrong."
         lines = {"operator": write.operator, "stack": write.stack}
-        return self._place(
-            "module", cause, direction=write.stage, module=self.key.name.rpartition(".")[0] or None, **lines
-        )
+        module = self.key.name.rpartition(".")[0] or None
+        return self._place("module", cause, direction=write.stage, module=module, **lines)
 
     def _at(self, part: Part, cause: str, write: Write, others: list[Write]) -> Place:
         suspects = tuple(dict.fromkeys(other.stack[0] for other in others if other.stack[0] != write.stack[0]))
@@ -69,10 +68,10 @@ class Afterwards:
 
 @dataclass
 class InLoop(Afterwards):
-    """Of a script, whose own lines do what a recipe leaves to hooks."""
+    """Finds the wrong write in a script, whose own lines do what a recipe leaves to hooks."""
 
     wrapped: bool
-    """A wrapper reduces its gradients."""
+    """Whether a wrapper such as DDP reduces the script's gradients."""
 
     def in_gradient(self, delivered: Tensor | None, expected: Tensor | None) -> Place:
         writes, was_right = self._spoiling(expected)
@@ -83,9 +82,8 @@ class InLoop(Afterwards):
         if versions and all(shard and shard.values.any() for shard in versions if not shard or shard.values.numel()):
             return self._place("loop", f"{_MODULES_AGREE} But .grad was not cleared before. Look for zero_grad().")
         if several and own and not self.wrapped:
-            return self._at(
-                "communication", f"{_MODULES_AGREE} It is wrong once the script has reduced it.", own[0], own
-            )
+            cause = f"{_MODULES_AGREE} It is wrong once the script has reduced it."
+            return self._at("communication", cause, own[0], own)
         if several:
             return self._place("communication", f"{_MODULES_AGREE} It is wrong once it has been reduced into .grad.")
         return self._place("unknown", f"{_MODULES_AGREE} It is changed as it is accumulated into .grad.")
@@ -139,9 +137,8 @@ class InRecipe(Afterwards):
     def in_loading(self) -> Place:
         cause = f"{self.finding.tensor} is right when it is saved, and wrong once the resume has loaded it."
         hook = self.recipe.hooks.after_wrap
-        return self._place(
-            "start", cause + " The after_wrap hook runs in between." * bool(hook), stack=definition(hook)
-        )
+        cause += " The after_wrap hook runs in between." * bool(hook)
+        return self._place("start", cause, stack=definition(hook))
 
     def in_update(self, expected: Tensor | None, optimizer: str) -> Place:
         writes, was_right = self._spoiling(expected)

@@ -28,11 +28,8 @@ class Backward(Segment):
             return Blame(hooks[-1], "has a hook that changes its gradient", hooks)
         cuts = _further_cuts(operations, reference)
         gives = lambda each: any(self.candidate.values[value].gradient is not None for value in each.outputs)
-        functions = [
-            each
-            for each in operations
-            if each.role is Role.FUNCTION and (gives(each) or not self.departure.norm) and wrong & set(each.inputs)
-        ]
+        functions = [each for each in operations if each.role is Role.FUNCTION and wrong & set(each.inputs)]
+        functions = [each for each in functions if gives(each) or not self.departure.norm]
         own_backward = [each for each in functions if each.backward] or functions
         if special := [each for each in operations if any(each is other for other in (*cuts, *own_backward))]:
             if special[-1].role is Role.CUT:
@@ -51,9 +48,7 @@ class Backward(Segment):
         return Blame(last_wrong[-1], why, last_wrong, unusual)
 
     def _at_cut(self, suspects: list[Operation]) -> Blame:
-        suspects = [
-            calls.without_grad(self.candidate, each) or each if each.role is Role.CUT else each for each in suspects
-        ]
+        suspects = [calls.without_grad(self.candidate, s) or s if s.role is Role.CUT else s for s in suspects]
         return Blame(suspects[-1], "lets no gradient through, and the reference does", suspects)
 
     def _in_function(
@@ -107,7 +102,7 @@ class Backward(Segment):
 
 
 def _further_cuts(candidate: list[Operation], reference: list[Operation]) -> list[Operation]:
-    """If we have more of them, those on lines that the reference does not have, in the same file or in a copy."""
+    """If the candidate cuts off gradients more often than the reference, its cuts on lines that the other lacks."""
     own, other = ([each for each in side if each.role is Role.CUT] for side in (candidate, reference))
     place = lambda each: (each.name, *map(text_of, each.stack[:1]))
     candidate_places, reference_places = set(map(place, own)), set(map(place, other))

@@ -20,11 +20,9 @@ def unshared(own: OperatorTrace, other: OperatorTrace, operations: list[Operatio
 
 
 def extra(pair: Pair, operations: list[Operation]) -> list[Call]:
-    """Of the candidate's. A module that it calls on a chunk at a time has not been judged, and may be at fault."""
+    """The candidate's extra calls. A module that it calls on a chunk at a time is left out: it may be at fault."""
     wanted = pair.reference
-    outputs = [
-        (gate, own) for gate in wanted.crossings if not gate.entering and (own := wanted.tensor_at(gate)) is not None
-    ]
+    outputs = [(g, own) for g in wanted.crossings if not g.entering and (own := wanted.tensor_at(g)) is not None]
     unjudged = {gate.call[0] for gate, own in outputs if pair.guide.tensor_at(gate, own) is None}
     return [call for call in unshared(pair.candidate, wanted, operations) if call[0] not in unjudged]
 
@@ -34,7 +32,7 @@ def crossing_of(side: OperatorTrace, call: Call) -> Crossing:
 
 
 def as_operation(side: OperatorTrace, call: Call) -> Operation:
-    """It belongs to the caller."""
+    """A module's call as one operation, in the scope of the code that calls it."""
     crossing = crossing_of(side, call)
     scope = tuple(takewhile(lambda each: each != call, crossing.scope))  # an output's lies within the call
     return Operation(f"the call of {call[0]}", Role.OPERATOR, scope, crossing.stack, [])
@@ -47,7 +45,7 @@ def without_grad(side: OperatorTrace, operation: Operation) -> Operation | None:
 
 
 class Argument(NamedTuple):
-    """One that the sides give differently. A tensor is given as its gate."""
+    """An argument that differs between the sides. A tensor is represented by its `Gate`."""
 
     name: str
     seen: Any
@@ -73,7 +71,7 @@ def _differ(pair: Pair, seen: Any, expected: Any) -> bool:
 
 
 def _shapes(pair: Pair, given: Argument) -> Argument | None:
-    """As many numbers under another shape broadcast in another way."""
+    """The two shapes, if the tensors have as many elements. Another shape broadcasts in another way."""
     actual, wanted = pair.candidate.tensor_at(given.seen), pair.reference.tensor_at(given.expected)
     if actual is None or wanted is None or actual.numel() != wanted.numel():
         return None
@@ -81,13 +79,13 @@ def _shapes(pair: Pair, given: Argument) -> Argument | None:
 
 
 def other_arguments(pair: Pair, call: Call) -> list[Argument]:
-    """Of a module of one class on both sides, since another class may need others."""
+    """The arguments that differ, if the module has one class on both sides. Another class may need others."""
     sides = pair.candidate, pair.reference
     actual, wanted = (side.arguments.get(call, {}) for side in sides)
     if call not in _calls(sides[0]) or sides[0].classes.get(call[0]) != sides[1].classes.get(call[0]):
         return []
     both = [Argument(name, seen, wanted[name]) for name, seen in actual.items() if name in wanted]
     both += [shapes for each in both if each.tensors == 2 and (shapes := _shapes(pair, each))]
-    # A count of rows is smaller in each part of a split batch.
+    # A count of rows is smaller in each microbatch of a split batch.
     counts = lambda each: len(pair.guide.microbatches) > 1 and type(each.seen) is int
     return [each for each in both if _differ(pair, *each[1:]) and not counts(each)]

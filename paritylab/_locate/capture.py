@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from paritylab._backends.in_process.inquiry import Inquiry
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import STATE, Key, Kind
-from paritylab._core.words import listed
+from paritylab._core import STATE, Key, Kind, ParityError, listed
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import OperatorTrace
+from paritylab._measure import Snapshot
 from paritylab._measure.assembly import Whole
-from paritylab._measure.snapshot import Snapshot
 from paritylab._state import Region
 
 _PREFIXES = {Kind.OPTIMIZER: "optimizer.", Kind.ATTRIBUTE: "attribute.", Kind.TRACKED: "tracked."}
@@ -119,9 +117,6 @@ def outputs_of(
         expected = [own.tensor_at(gate) for _, own in sides]
         seen = [like if like is None else guide.joined_at(gate, like) for (guide, _), like in zip(sides, expected)]
         found.append((_stacked(seen), _stacked(expected)))
-    departs = (
-        (seen, expected)
-        for seen, expected in found
-        if seen is not None and expected is not None and gap(seen, expected) >= least_error * size(expected)
-    )
+    whole = [(seen, expected) for seen, expected in found if seen is not None and expected is not None]
+    departs = ((seen, expected) for seen, expected in whole if gap(seen, expected) >= least_error * size(expected))
     return next(departs, found[0])

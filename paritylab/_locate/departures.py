@@ -8,8 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.precision import format_of
+from paritylab._core import EPSILON, format_of
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import Gate, OperatorTrace, Scope
@@ -18,7 +17,7 @@ from paritylab._judge import policy
 _WEAKER = 100.0
 """A departure this many times weaker than the strongest may be a less accurate kernel, and comes after it."""
 _BEYOND_DOUBT = 1000.0
-"""...unless it is this many floors out."""
+"""A departure of this many floors is never taken for a less accurate kernel."""
 _HALF_MARGIN = 2.0
 """With its inputs anchored, half-precision code is off by little more than its own last rounding."""
 _ORDER = ("forward", "recomputed", "backward")
@@ -41,7 +40,7 @@ class Pair:
         return _HALF_MARGIN if self.guide.unit > EPSILON["fp32"] else policy.POLICIES["fp32"].margin
 
     def floor(self, expected: Tensor | None, twin: Tensor | None) -> float:
-        """At least a rounding of the value itself."""
+        """How far the twin is off, but at least one rounding of the value itself."""
         if expected is None:
             return 0.0
         stored = EPSILON.get(format_of(expected.dtype) or "", 0.0)
@@ -55,7 +54,7 @@ class Departure:
     pair: Pair
     way: Literal["forward", "recomputed", "backward"]
     at: Gate | str
-    """Or the parameter whose gradient departs."""
+    """The module boundary, or the name of the parameter whose gradient departs."""
     position: int
     distance: float
     norm: float
@@ -104,7 +103,7 @@ def departures(pair: Pair) -> Iterator[Departure]:
             continue
         if distance := gap(seen, expected):
             floor = pair.floor(expected, twin.tensor_at(gate))
-            # A whole number that the twin changes too is a flip.
+            # An index that differs in the twin too is a changed top-k choice, and the floor then covers it.
             if distance > pair.margin * floor:
                 unused = _only_unused(pair, gate, seen, expected, pair.margin * floor)
                 yield Departure(pair, "forward", gate, position, distance, size(expected), floor, unused)
@@ -131,7 +130,7 @@ def of_parameter(pair: Pair, name: str, delivered: Tensor | None, zeros_count: b
 
 
 def strong(found: list[Departure], forward_departed: bool) -> list[Departure]:
-    """Those that can be the cause, the first computed first."""
+    """The departures that are strong enough to be the cause, in the order in which they were computed."""
     found = sorted(found, key=lambda each: (_ORDER.index(each.way), each.position, -each.strength))
     if forward_departed:
         found = [each for each in found if each.way == "forward"] or found
@@ -141,9 +140,6 @@ def strong(found: list[Departure], forward_departed: bool) -> list[Departure]:
         least = min(max(each.strength for each in counting) / 2, 4 * _HALF_MARGIN)
     chosen = [each for each in counting if each.strength >= least]
     # A wrong forward pass has another derivative too, which may stand out more.
-    within = [
-        each
-        for each in found
-        if chosen and each.way == "forward" and each.owner == chosen[0].owner and each.strength > 2 * each.pair.margin
-    ]
+    forward = [each for each in found if each.way == "forward" and each.strength > 2 * each.pair.margin]
+    within = [each for each in forward if chosen and each.owner == chosen[0].owner]
     return within[:1] + chosen if chosen and chosen[0].way == "backward" else chosen

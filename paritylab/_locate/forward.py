@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.precision import format_of
-from paritylab._core.site import Line
+from paritylab._core import EPSILON, Line, format_of
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.operators import NAMESPACES, tensors_in
 from paritylab._instrument.tracing.stack import text_of
@@ -77,7 +75,7 @@ class Forward(Segment):
         return calls.unshared(self.reference, self.candidate, operations)
 
     def _in_calls(self, blame: Blame | None) -> Blame | None:
-        """A module that computes what it should is not at fault for being called."""
+        """If a module is right but should not have been called, blame its caller."""
         extra = calls.extra(self.pair, self._real(self.candidate, self._candidate_graph.walk(lambda value: False)[0]))
         if blame and blame.is_proven:
             return blame
@@ -90,14 +88,11 @@ class Forward(Segment):
             return blame
         name, count = extra[0]
         earlier = [line for each in range(count) for line in calls.as_operation(self.candidate, (name, each)).stack[:1]]
-        return Blame(
-            calls.as_operation(self.candidate, extra[0]),
-            "is one that the reference does not make",
-            further_lines=earlier,
-        )
+        call = calls.as_operation(self.candidate, extra[0])
+        return Blame(call, "is one that the reference does not make", further_lines=earlier)
 
     def _in_arguments(self, blame: Blame | None) -> Blame | None:
-        """Nor is a module at fault for what it is told to do."""
+        """If a module was called with other arguments than in the reference, blame its caller."""
         if not blame or blame.is_proven or not (scope := blame.operation.scope):
             return blame
         if not (given := calls.other_arguments(self.pair, call := scope[-1])):
@@ -126,14 +121,11 @@ class Forward(Segment):
             Counter(each.name for each in side.operations if call in each.scope and each.role is Role.OPERATOR)
             for side in (self.candidate, self.reference)
         )
-        return (
-            candidate < reference
-            or reference < candidate
-            or blame.operation.stack == calls.as_operation(self.candidate, call).stack
-        )
+        one_contains_other = candidate < reference or reference < candidate
+        return one_contains_other or blame.operation.stack == calls.as_operation(self.candidate, call).stack
 
     def _is_misplaced(self) -> bool:
-        """What the call is given is computed rightly, but the reference hands in another."""
+        """Whether the call's input is computed correctly, but is not the tensor that the reference passes."""
         # From here on, the reference has the candidate's tensor too.
         earlier = takewhile(lambda gate: gate != self.departure.at, self.reference.crossings)
         crossed = [self.reference.crossings[gate].before for gate in earlier]
@@ -149,9 +141,8 @@ class Forward(Segment):
         operations = [each for each in self._real(self.candidate, indices) if each.role is not Role.FUNCTION]
         for operation in operations:
             if _computes_something_else(self.candidate, operation):
-                return Blame(
-                    operation, "does not return what torch's own operator gives for its arguments", is_proven=True
-                )
+                why = "does not return what torch's own operator gives for its arguments"
+                return Blame(operation, why, is_proven=True)
         reference = [each for each in self._reference_unmatched() if each.role is not Role.FUNCTION]
         if not (operations := self._without_unshared_constants(operations, reference)) or self._is_misplaced():
             return None
@@ -232,9 +223,7 @@ def _layouts(side: OperatorTrace, values: Iterable[int]) -> set[tuple[torch.Size
 def _other_arguments(candidate: Operation, reference: Operation) -> list[calls.Argument]:
     if not candidate.invocation or not reference.invocation:
         return []
-    seen, expected = (
-        dict(enumerate(args)) | kwargs for _, args, kwargs in (candidate.invocation, reference.invocation)
-    )
+    seen, expected = (dict(enumerate(args)) | more for _, args, more in (candidate.invocation, reference.invocation))
     return [
         calls.Argument(f"{'argument ' * isinstance(key, int)}{key}", seen.get(key), expected.get(key))
         for key in dict.fromkeys([*seen, *expected])

@@ -12,10 +12,7 @@ from torch import Tensor
 from paritylab._backends.jobs.backend import JobBackend
 from paritylab._backends.jobs.pairing import Given, Pairing
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot
-from paritylab._core.errors import ParityError
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import GRADIENTS, STATE, Key, Kind
-from paritylab._core.site import Place
+from paritylab._core import EPSILON, GRADIENTS, STATE, Key, Kind, ParityError, Place
 from paritylab._instrument.taping.plan import Probe
 from paritylab._instrument.tracing import job_passes
 from paritylab._instrument.tracing.job_passes import JobPass
@@ -27,7 +24,7 @@ from paritylab._locate.afterwards import InLoop
 from paritylab._locate.capture import Capture, Capturer, outputs_of, whole_state
 from paritylab._locate.departures import Pair
 from paritylab._locate.passes import Gradient, place_in_passes
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 from paritylab._store.tape import Tape
 
 Answer = Callable[["Rerun"], Any]
@@ -39,7 +36,7 @@ _OTHER_ROWS = (
 
 
 class Rerun(JobRunner):
-    """Its one event is what `answer` makes of it, once both jobs have taken the step."""
+    """Runs both jobs up to one step. Its only event is the value of `answer(self)`."""
 
     def __init__(self, given: dict[str, Given], settings: Settings, step: int, probe: Probe, answer: Answer) -> None:
         super().__init__(dataclasses.replace(settings, steps=step + 1))
@@ -55,9 +52,7 @@ class Rerun(JobRunner):
         for side in reversed(sides):
             if side.tape.steps <= self._step - side.first_step:
                 failure = next((run.failure for run in self.runs[::-1] if run.failure), "")
-                raise ParityError(
-                    failure or f"This time, the {side.label} ended before it had taken step {self._step}."
-                )
+                raise ParityError(failure or f"This time, the {side.label} ended before step {self._step}.")
             side.look_at(self._step)
         self.emit(Answered(cloudpickle.dumps(self._answer(self))))
 
@@ -96,9 +91,7 @@ class Rerun(JobRunner):
         if self._key.kind is Kind.OUTPUT:
             if not (matched := self._matched()):
                 raise ParityError(_OTHER_ROWS)
-            sides = [
-                (job_passes.guide_of(own, microbatches, self._probe.unit), own.trace) for own, microbatches in matched
-            ]
+            sides = [(job_passes.guide_of(own, led, self._probe.unit), own.trace) for own, led in matched]
             seen, expected = outputs_of(self._key.name, sides, least_error)  # type: ignore[arg-type]
             capture = Capture(candidate=seen, reference=expected)
         elif self._key.kind is Kind.INPUT:
@@ -140,9 +133,8 @@ class Rerun(JobRunner):
         for own, microbatches in matched:
             twin = twins.get((own.substep, own.rank, own.index), own)
             pairs.append(Pair(job_passes.guide_of(own, microbatches, self._probe.unit), own.trace, twin.trace))  # type: ignore[arg-type]
-        place = place_in_passes(
-            finding, pairs, self._gradient(finding, pairs) if self._key.kind is Kind.GRADIENT else None
-        )
+        gradient = self._gradient(finding, pairs) if self._key.kind is Kind.GRADIENT else None
+        place = place_in_passes(finding, pairs, gradient)
         if not any(microbatch.compiled for _, microbatches in matched for microbatch in microbatches):
             return place
         if place.part != "unknown":
@@ -152,12 +144,8 @@ class Rerun(JobRunner):
 
     def _gradient(self, finding: Finding, pairs: list[Pair]) -> Gradient:
         capture, name = self._compared(), self._key.name
-        delivered = [
-            total(
-                [each for microbatch in pair.guide.microbatches if (each := microbatch.gradient_of(name)) is not None]
-            )
-            for pair in pairs
-        ]
+        by_pair = [[microbatch.gradient_of(name) for microbatch in pair.guide.microbatches] for pair in pairs]
+        delivered = [total([each for each in gradients if each is not None]) for gradients in by_pair]
         whole = any(microbatch.parameters for pair in pairs for microbatch in pair.guide.microbatches)
         afterwards = self._afterwards(finding).in_gradient
         return Gradient(self._key, capture.candidate, capture.reference, delivered if whole else None, afterwards)

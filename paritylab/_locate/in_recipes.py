@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from paritylab._backends.in_process.inquiry import Inquiry, RerunContext
-from paritylab._core.keys import LOSS, Key, Kind
-from paritylab._core.site import Place
+from paritylab._core import LOSS, Key, Kind, Place
 from paritylab._diagnose.patterns import Pattern
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.stack import definition
@@ -18,9 +17,8 @@ from paritylab._locate.departures import Pair
 from paritylab._locate.passes import SHOWS, Gradient, place_in_passes
 from paritylab._locate.replay import Replay
 from paritylab._locate.watching import new_watch
-from paritylab._measure.snapshot import Snapshot
-from paritylab._measure.trace import ROOT, Tracer
-from paritylab._result.finding import Finding
+from paritylab._measure import ROOT, Snapshot, Tracer
+from paritylab._result import Finding
 
 
 def _own_key(context: RerunContext, key: Key) -> list[Key]:
@@ -35,7 +33,7 @@ def _afterwards(context: RerunContext, finding: Finding, key: Key, histories: An
 
 
 class InUpdate(Capturer):
-    """For state: parameters, the optimizer's, buffers and tracked tensors; and for clipped gradients."""
+    """Locates a finding in a parameter, optimizer entry, buffer, tracked tensor or clipped gradient."""
 
     def __init__(self, finding: Finding, key: Key) -> None:
         super().__init__(finding.step, key, with_state=False)
@@ -55,7 +53,7 @@ class InUpdate(Capturer):
 
 
 class InPasses(Inquiry):
-    """For outputs, the loss and gradients."""
+    """Locates a finding in a module's output, the loss or a gradient."""
 
     def __init__(self, finding: Finding, key: Key) -> None:
         self._finding, self._step = finding, finding.step

@@ -3,10 +3,8 @@
 import torch
 
 from paritylab._backends.in_process.inquiry import RerunContext
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import Key, Kind
-from paritylab._core.trees import copied, named_tensors
-from paritylab._core.words import listed
+from paritylab._core import Key, Kind, ParityError, listed, named_tensors
+from paritylab._core.trees import copied
 from paritylab._instrument.tracing.distances import joined
 from paritylab._locate.capture import Capture, Capturer, outputs_of
 from paritylab._locate.replay import Replay
@@ -33,20 +31,14 @@ class Inspecting(Capturer):
         return capture
 
     def _inputs(self, context: RerunContext) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The candidate's as its parts were cut, which is where ranks come by the same rows."""
-        recipe, microbatches, name = (
-            context.candidate.recipe,
-            context.candidate.declared.total_microbatches,
-            self._key.name,
-        )
+        """The candidate's input is joined from its microbatches, so that a wrong `split` shows."""
+        recipe, name = context.candidate.recipe, self._key.name
+        microbatches = context.candidate.declared.total_microbatches
         seen, expected = (named_tensors(side.batch) for side in (context.candidate, context.reference))
         if name not in expected:
             raise ParityError(f"The batch has no tensor {name!r}. It has {listed(list(expected), 8)}.")
-        cut = (
-            [recipe.split(context.candidate.batch, index, microbatches) for index in range(microbatches)]
-            if recipe.split
-            else []
-        )
+        batch = context.candidate.batch
+        cut = [recipe.split(batch, index, microbatches) for index in range(microbatches)] if recipe.split else []
         chunks = [named_tensors(microbatch).get(name) for microbatch in cut]
         fed = joined(chunks, expected[name].shape, [1.0] * microbatches) if microbatches > 1 else None
         return seen.get(name) if fed is None else fed, expected[name]

@@ -3,19 +3,19 @@
 from itertools import takewhile
 from typing import Any
 
-from paritylab._core.keys import Key, Kind
-from paritylab._core.site import Line, Part, Place
+from paritylab._core import Key, Kind, Line, Place
+from paritylab._core.site import Direction, Part
 from paritylab._instrument.tracing.trace import LOSS_GATE, Gate, Scope
 from paritylab._locate.backward import Backward
 from paritylab._locate.calls import crossing_of
 from paritylab._locate.departures import Departure
 from paritylab._locate.forward import Forward
 from paritylab._locate.segments import Blame
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 
 def _common(scopes: list[Scope]) -> Scope:
-    """Two calls of a shared module are one place."""
+    """The module calls that enclose all these scopes. Two calls of a shared module count as one place."""
     alike = takewhile(lambda calls: len({name for name, _ in calls}) == 1, zip(*scopes))
     return tuple(calls[0] for calls in alike)
 
@@ -74,7 +74,7 @@ def place_of(step: int, found: list[Departure], with_operators: bool = True) -> 
         cause = f"{cause} The call is given another tensor than in the reference."
         lines = {"stack": first.pair.candidate.crossings[first.at].stack}
     elif first.way == "forward" and (source := _passed_on(first)):
-        cause = f"{cause} It is {_tensor(source)} as it came, and the reference's is not."
+        cause = f"{cause} The candidate uses {_tensor(source)} unchanged. The reference transforms it first."
         lines = {"stack": first.pair.candidate.crossings[source].stack}
     elif isinstance(first.at, str):
         owner = first.at.rpartition(".")[0]
@@ -106,11 +106,7 @@ def place_of_difference(finding: Finding, key: Key) -> Place | None:
     parts: dict[Kind, Part] = {Kind.START: "start", Kind.INPUT: "input", Kind.SETTING: "optimizer"}
     if key.kind not in parts:
         return None
-    return Place(
-        step=finding.step,
-        part=parts[key.kind],
-        direction="update" if key.kind is Kind.SETTING else None,
-        cause=f"The sides differ in {finding.where.partition(', in ')[2]}. {finding.cause}",
-        error=finding.error,
-        limit=finding.limit,
-    )
+    step, part, error, limit = finding.step, parts[key.kind], finding.error, finding.limit
+    cause = f"The sides differ in {finding.where.partition(', in ')[2]}. {finding.cause}"
+    direction: Direction | None = "update" if key.kind is Kind.SETTING else None
+    return Place(step=step, part=part, direction=direction, cause=cause, error=error, limit=limit)

@@ -1,4 +1,4 @@
-"""From the candidate's passes and the reference's retracing of them, to the place of a finding."""
+"""From the candidate's passes and the reference's replay of them, to the place of a finding."""
 
 import math
 from collections.abc import Callable
@@ -6,27 +6,26 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paritylab._core.keys import Key, Kind
-from paritylab._core.site import Place
+from paritylab._core import Key, Kind, Place
 from paritylab._diagnose.patterns import Pattern
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.trace import total
 from paritylab._locate.departures import Pair, departures, of_parameter, strong
 from paritylab._locate.naming import place_of
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 
 SHOWS = 0.3
 """An experiment shows a finding if it leaves this share of its error."""
 
 
 class Gradient(NamedTuple):
-    """That of the finding's parameter."""
+    """The gradient of the finding's parameter."""
 
     key: Key
     seen: Tensor | None
     """The candidate's, as it ends up in .grad."""
     expected: Tensor | None
-    """The retracing reference's, likewise."""
+    """The reference's, as it ends up in .grad after the replay."""
     delivered: list[Tensor | None] | None
     """For each pair, the candidate's as autograd gave it. None if it is sharded while it is in use."""
     afterwards: Callable[[Tensor | None, Tensor | None], Place]

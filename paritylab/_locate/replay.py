@@ -1,18 +1,16 @@
-"""One backward pass of the candidate, which the reference then retraces from module to module."""
+"""One pass of the candidate, which the reference then replays with the candidate's tensors at each module."""
 
 import dataclasses
 import functools
 
 from paritylab._backends.in_process.inquiry import RerunContext
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import LOSS
+from paritylab._core import EPSILON, LOSS
 from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import OperatorTrace
 from paritylab._locate.departures import Pair
 from paritylab._locate.watching import Watch
-from paritylab._measure.anchored import Variation
+from paritylab._measure import Snapshot, Variation
 from paritylab._measure.derived import as_the_optimizer_sees
-from paritylab._measure.snapshot import Snapshot
 
 _SAME_LOSS = 16
 """Two ways to split the batch are the same maths if their fp32 losses agree to this many rounding units."""
@@ -25,7 +23,7 @@ class Replay:
         self.unit = EPSILON[self.terms.compute]
 
     def as_compared(self, snapshot: Snapshot) -> Snapshot:
-        """One of the candidate's, under the reference's names."""
+        """A snapshot of the candidate, under the reference's names."""
         snapshot = self.context.converted.converted(snapshot) if self.context.converted else snapshot
         return as_the_optimizer_sees(snapshot) if self.terms.one_clips else snapshot
 
@@ -36,7 +34,7 @@ class Replay:
 
     @functools.cached_property
     def _plan(self) -> tuple[Variation, dict[int, list[int]]]:
-        """How the reference splits the batch, and for each of its parts the candidate's."""
+        """How the reference splits the batch, and the candidate's microbatches in each of its own."""
         candidate, reference = self.terms.candidate.total_microbatches, self.terms.reference.total_microbatches
         alike = {microbatch: [microbatch] for microbatch in range(candidate)}
         if candidate == reference and not (self.terms.fp16 or self.terms.one_clips):
@@ -62,7 +60,7 @@ class Replay:
         }
 
     def alone(self) -> list[tuple[Guide, OperatorTrace]]:
-        """The reference's pass without retracing."""
+        """The reference's own pass, without the candidate's tensors at module boundaries."""
         _, own = self.watch.trace_reference(self.reruns, self._plan[0], {}, self.unit, operators=False)
         return [(guide, own[microbatch]) for microbatch, guide in self._guides().items()]
 

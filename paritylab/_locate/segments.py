@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paritylab._core.site import Line
+from paritylab._core import Line
 from paritylab._instrument.tracing.distances import gap, is_reordered, size
 from paritylab._instrument.tracing.trace import Gate, Operation, OperatorTrace, Role
 from paritylab._locate.departures import Departure
@@ -19,16 +19,16 @@ class Blame:
     operation: Operation
     why: str
     suspects: list[Operation] = field(default_factory=list)
-    """Those that it could be in its place."""
+    """Other operations that could be at fault instead."""
     counterpart: Operation | None = None
     stack: tuple[Line, ...] = ()
-    """In place of the operation's own."""
+    """If set, these lines are shown in place of the operation's own."""
     further_lines: list[Line] = field(default_factory=list)
     """Suspects that run no operator of their own."""
     reference_line: Line | None = None
-    """In place of the counterpart's own."""
+    """If set, this line is shown in place of the counterpart's own."""
     settings: list[tuple[Any, Any]] = field(default_factory=list)
-    """The operator's arguments that differ from its counterpart's: ours, and theirs."""
+    """The operator's arguments that differ, each as the candidate's and the reference's value."""
     is_proven: bool = False
     """The operator is wrong whatever the reference does."""
 
@@ -45,9 +45,8 @@ class _Graph:
             self.starts = trace.parameters.get(at, [])
         else:
             crossing = trace.crossings[at]
-            self.starts = (
-                [start] if (start := crossing.receiver if self._backward else crossing.before) is not None else []
-            )
+            start = crossing.receiver if self._backward else crossing.before
+            self.starts = [] if start is None else [start]
         ends = {crossing.receiver if self._backward else crossing.before for crossing in crossings}
         self.is_passed_on = not self._backward and bool(ends & set(self.starts))
         """The tensor was right at an earlier boundary, so what computed it is not at fault."""
@@ -128,13 +127,11 @@ class Segment:
     def _is_misread(self, value: int, found: list[int]) -> bool:
         """Its numbers match only under another shape, and under its own the reference has them in another order."""
         own = self.candidate.values[value].tensor
-        if own is None or len(self.pair.guide.microbatches) > 1:  # joined parts are matched by shape anyway
+        if own is None or len(self.pair.guide.microbatches) > 1:  # joined microbatches are matched by shape anyway
             return False
         tensors = {other: self.reference.values[other].tensor for other in self._pool}
         shaped = {other: each for other, each in tensors.items() if each is not None and each.shape == own.shape}
-        return not shaped.keys() & found and any(
-            is_reordered(own, each, self.pair.guide.unit) for each in shaped.values()
-        )
+        return not shaped.keys() & found and any(is_reordered(own, t, self.pair.guide.unit) for t in shaped.values())
 
     def _is_cut_off(self, value: int) -> bool:
         """It gets no gradient because something that is computed from it lets none through."""

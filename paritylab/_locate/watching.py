@@ -1,4 +1,4 @@
-"""Putting scribes and watchers into both sides' passes, on every rank."""
+"""Tracing both recipes' operators, and the writes to one tensor, on every rank."""
 
 import contextlib
 import functools
@@ -13,17 +13,13 @@ from paritylab._backends.in_process import writing
 from paritylab._backends.in_process.recipe_side import LoopState, RecipeSide
 from paritylab._backends.in_process.reruns import Reruns
 from paritylab._backends.in_process.trainer import Trainer
-from paritylab._core.keys import CARRIED, GRADIENTS, Key
-from paritylab._core.orders import Shared, on_every_rank
-from paritylab._core.patching import patched
+from paritylab._core import CARRIED, GRADIENTS, Key, Shared, on_every_rank, patched
 from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import OperatorTrace
 from paritylab._instrument.tracing.tracer import OperatorTracer
 from paritylab._instrument.tracing.writes import Write, Writes
-from paritylab._measure.anchored import Variation
-from paritylab._measure.snapshot import Snapshot
-from paritylab._state import Shard
-from paritylab._state.keyed import cloned, read_buffers, read_gradients
+from paritylab._measure import Snapshot, Variation
+from paritylab._state import Shard, cloned, read_buffers, read_gradients
 
 _PASSES = ("input", "zero_grad hook", "forward", "backward")
 
@@ -53,9 +49,9 @@ class Watch(Shared):
         self._start: tuple[LoopState, Any] | None = None
 
     def _traces(self, side: RecipeSide, tracers: list[OperatorTracer]) -> dict[int, OperatorTrace]:
-        speaks = self.world.rank in side.engine.reporting_ranks
-        gathered = self.world.gather(tracers[-1].traces if tracers and speaks else [])
-        # A rank without a part of its own repeats the first, which counts for nothing.
+        reports = self.world.rank in side.engine.reporting_ranks
+        gathered = self.world.gather(tracers[-1].traces if tracers and reports else [])
+        # A rank without a microbatch of its own repeats the first one, and its trace is dropped here.
         return {trace.microbatch: trace for own in reversed(gathered) for trace in reversed(own)}
 
     @contextlib.contextmanager
@@ -91,7 +87,7 @@ class Watch(Shared):
     def trace_reference(
         self, reruns: Reruns, variation: Variation, groups: dict[int, list[int]], unit: float, **options: Any
     ) -> tuple[Snapshot | None, dict[int, OperatorTrace]]:
-        """For each of its parts, it retraces the candidate's in that part's group."""
+        """In each of its microbatches, the reference replays the candidate's microbatches that `groups` names."""
         guides = {own: Guide([self.traces[microbatch] for microbatch in group], unit) for own, group in groups.items()}
         with self._traced(reruns.reference, guides=guides, perturbation=variation.perturbation, **options) as tracers:
             snapshot = reruns.backward(variation)
@@ -111,7 +107,7 @@ class Watch(Shared):
 
     @on_every_rank
     def watch_writes(self, key: Key) -> None:
-        """From now on."""
+        """Note each write to this tensor of the candidate from now on."""
         self.candidate.surrounding = functools.partial(self._watching, key)
 
     @contextlib.contextmanager
@@ -127,7 +123,7 @@ class Watch(Shared):
 
     @on_every_rank
     def histories(self) -> list[list[Write]]:
-        """By rank. It ends the watching."""
+        """Stop watching, and return each rank's writes."""
         self.candidate.surrounding = contextlib.nullcontext
         return self.world.gather(self._writes.history if self._writes else [])
 

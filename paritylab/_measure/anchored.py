@@ -7,13 +7,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import Key
+from paritylab._core import EPSILON, Gaps, Key
+from paritylab._judge import Terms
 from paritylab._judge.rules import backward as rules
 from paritylab._judge.rules import inputs
 from paritylab._judge.rules.inputs import Header, OtherInput
-from paritylab._judge.terms import Terms
 from paritylab._measure.modules import Call, Departure, ModuleComparison
 from paritylab._measure.snapshot import Snapshot
 from paritylab._measure.trace import Trace

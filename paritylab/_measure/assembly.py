@@ -1,12 +1,16 @@
-"""Putting the pieces of one tensor together."""
+"""Putting the shards of one tensor together."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from paritylab._state import Region, Shard
+
+_Held = TypeVar("_Held", bound=Any)
+"""Anything with a `region`: a shard, a holding, or an entry of a tape or recording."""
 
 
 def elements(region: Region) -> int:
@@ -14,7 +18,7 @@ def elements(region: Region) -> int:
 
 
 def joined(shards: Sequence[Shard]) -> Tensor:
-    """The whole tensor, with zeros where no piece lies."""
+    """The whole tensor, with zeros where no shard lies."""
     if len(shards) == 1 and not shards[0].region.start:
         return shards[0].values
     template = max(shards, key=lambda shard: shard.values.numel()).values
@@ -27,12 +31,13 @@ def joined(shards: Sequence[Shard]) -> Tensor:
     return whole
 
 
-def one_of_each(shards: Iterable[Shard]) -> list[Shard]:
-    """Of replicas, the first."""
-    first: dict[Region, Shard] = {}
+def one_of_each(shards: Iterable[_Held], rank: int | None = None) -> list[_Held]:
+    """One shard for each region. Of replicas it is this `rank`'s own, or else the first."""
+    chosen: dict[Region, Any] = {}
     for shard in shards:
-        first.setdefault(shard.region, shard)
-    return list(first.values())
+        if shard.region not in chosen or (rank is not None and getattr(shard, "rank", None) == rank):
+            chosen[shard.region] = shard
+    return list(chosen.values())
 
 
 def versions(by_rank: dict[int, Shard]) -> dict[int | None, Tensor]:
@@ -45,21 +50,21 @@ def versions(by_rank: dict[int, Shard]) -> dict[int | None, Tensor]:
 @dataclass
 class Whole:
     values: Tensor
-    """Where replicas disagree, the lowest rank's."""
+    """The whole tensor. Where replicas disagree, it is the lowest rank's."""
     replicas: dict[int, Tensor] = field(default_factory=dict)
-    """Only where they disagree: each rank's version."""
+    """Each rank's version, if the replicas disagree."""
     shards: list[tuple[int, Region]] = field(default_factory=list)
-    """Only where some rank lacks a part: the ranks and their regions."""
+    """Each rank with its region, if the tensor is sharded."""
 
     @classmethod
     def of(cls, by_rank: dict[int, Shard]) -> "Whole":
         found = versions(by_rank)
         first = next(iter(found.values()))
-        agree = all(other is first or _same(other, first) for other in found.values())
+        agree = all(other is first or same_values(other, first) for other in found.values())
         shards = [(rank, region) for rank, (_, region) in by_rank.items() if region.start and all(region.size)]
         return cls(first, {} if agree else found, shards)  # type: ignore[arg-type]
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
+def same_values(first: Tensor, second: Tensor) -> bool:
     first = first.to(second.device)
     return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

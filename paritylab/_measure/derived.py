@@ -1,12 +1,11 @@
-"""Readings made from readings: copies, sketches and samples, which outlive the side's next step."""
+"""Snapshots made from snapshots: copies, sketches and samples, which outlive the side's next step."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from paritylab._core.keys import Key, Kind
-from paritylab._core.orders import on_every_rank
+from paritylab._core import Key, Kind, on_every_rank
 from paritylab._measure.assembly import elements
 from paritylab._measure.sketch import as_real, sketches
 from paritylab._measure.snapshot import Holding, Snapshot
@@ -46,7 +45,7 @@ def sketched(source: Snapshot, kinds: Sequence[Kind]) -> Snapshot:
 
 @on_every_rank
 def sampled(source: Snapshot, kind: Kind) -> Snapshot:
-    """Evenly spread elements of each tensor's largest piece."""
+    """Evenly spread elements of each tensor's largest shard."""
 
     def stride(region: Region) -> int:
         return 1 + elements(region) // _SAMPLE
@@ -66,12 +65,8 @@ def as_the_optimizer_sees(source: Snapshot) -> Snapshot:
     origins = {key: key for key in source.layout if key.kind is not Kind.CLIPPED}
     origins |= {key.as_kind(Kind.GRADIENT): key for key in source.keys(Kind.CLIPPED)}
     layout = {key: source.layout[origin] for key, origin in origins.items()}
-    values = {
-        (key, held.rank): source.values[origin, held.rank]
-        for key, origin in origins.items()
-        for held in layout[key]
-        if held.home == source.world.rank
-    }
+    own = [(key, held.rank) for key in layout for held in layout[key] if held.home == source.world.rank]
+    values = {(key, rank): source.values[origins[key], rank] for key, rank in own}
     seen = Snapshot(source.world, layout, values, source.facts)
     seen.own_traces, seen.digests = source.own_traces, source.digests
     seen.in_full = source.in_full and as_the_optimizer_sees(source.in_full)

@@ -1,4 +1,4 @@
-"""Two readings to gaps. Each piece is measured on the rank that has its counterpart, and only sums are gathered."""
+"""Measuring two snapshots. Each shard is measured on the rank that has its counterpart. Only sums are gathered."""
 
 import functools
 import math
@@ -7,21 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import CARRIED, Key
-from paritylab._core.orders import Shared, on_every_rank
-from paritylab._core.world import World
+from paritylab._core import CARRIED, Gaps, Key, Shared, World, on_every_rank
 from paritylab._measure import sums
 from paritylab._measure.assembly import elements, joined, one_of_each, versions
 from paritylab._measure.snapshot import Holding, Snapshot
 from paritylab._measure.sums import DD, DS, EXCESS, PEAK, RR, RS, SS, Pair, Sums, Wanted
 
 _Label = tuple[int, object, int]
-"""Of a row of sums: its key's position, its region, and the candidate's rank."""
+"""What a row of sums belongs to: its key's position, its region, and the candidate's rank."""
 
 
 def _counterparts(seen: list[Holding], expected: list[Holding]) -> list[tuple[Holding, Holding]] | None:
-    """Each of the candidate's pieces with one of the reference's that contains it; None if the layouts cross."""
+    """Each of the candidate's shards with one of the reference's that contains it; None if the layouts cross."""
     if len(seen) == len(expected) == 1 and seen[0].region.whole and expected[0].region.whole:
         return [(seen[0], expected[0])]
     regions = {holding.region for holding in seen}
@@ -38,7 +35,7 @@ def _counterparts(seen: list[Holding], expected: list[Holding]) -> list[tuple[Ho
 
 
 class Measurement(Shared):
-    """Under way until `gaps` is asked for, so that several can share one wait for the device."""
+    """A measurement is under way until `gaps` is read, so that several can share one wait for the device."""
 
     def __init__(self, meter: "Meter", keys: Sequence[Key], wanted: Wanted, first_rank_suffices: bool) -> None:
         super().__init__(meter.world)
@@ -95,7 +92,7 @@ class Measurement(Shared):
         keys: list[Key],
         careful: frozenset[Key],
     ) -> None:
-        """Shards that cut across each other, and terms of a sum, are put together on the leader first."""
+        """Shards that cut across each other, and terms of a sum, are put together on rank 0 first."""
         seen, expected = candidate.shards_on_rank_0(keys), reference.shards_on_rank_0(keys)
         origins = origin.shards_on_rank_0([key for key in keys if key in self._from_origin]) if origin else {}
         for key, shards in seen.items():
@@ -167,7 +164,7 @@ class Meter(Shared):
         wanted: Wanted = Wanted(),  # noqa: B008
         first_rank_suffices: bool = True,
     ) -> Measurement:
-        """Slopes are taken along the change from `origin`, for the keys that it has. It lies as the reference does."""
+        """Slopes are taken along the change from `origin`, if given. It must be sharded like the reference."""
         measurement = Measurement(self, keys, wanted, first_rank_suffices)
         measurement.take(candidate, reference, origin, self._careful)
         return measurement
@@ -180,7 +177,7 @@ class Meter(Shared):
         return self(snapshot, snapshot, keys) if keys else Gaps.of([])
 
     def note_non_finite(self, snapshot: Snapshot) -> None:
-        """Call it with each side's start, whose non-finite values are meant."""
+        """Call this with each side's start. Values that are infinite there, as in a mask, are intended."""
         gaps = self.norms(snapshot, list(snapshot.layout))
         self._mark(gaps.keys_where(~gaps.reference_finite))
 

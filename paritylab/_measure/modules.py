@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._judge import policy
+from paritylab._core import EPSILON
+from paritylab._judge import Terms, policy
 from paritylab._judge.rules import backward as rules
-from paritylab._judge.terms import Terms
 from paritylab._measure.trace import ROOT, Trace
 
 _UNRELATED = 0.5
@@ -34,7 +33,7 @@ class Departure(NamedTuple):
 
 
 def _join(chunks: list[np.ndarray], shape: tuple[int, ...] | None, add: bool) -> np.ndarray | None:
-    """The parts as one array of the wanted shape, along whichever dimension the batch was split."""
+    """The microbatches' values as one array of the wanted shape, along whichever dimension the batch was split."""
     first = chunks[0]
     if shape is not None and all(chunk.shape == shape for chunk in chunks):
         return np.sum(chunks, axis=0) if add else first  # the module does not see the batch
@@ -49,7 +48,7 @@ def _join(chunks: list[np.ndarray], shape: tuple[int, ...] | None, add: bool) ->
 
 
 def _series(traces: list[Trace], kind: str) -> dict[str, list[list[np.ndarray]]]:
-    """For each module and part, its calls."""
+    """For each module and microbatch, the summaries of its calls."""
     series: dict[str, list[list[np.ndarray]]] = {}
     for trace in sorted(traces, key=lambda trace: trace.microbatch):
         for name, calls in getattr(trace, kind).items():
@@ -73,11 +72,7 @@ def joined(traces: list[Trace], kind: str, like: Joined | None = None) -> Joined
         microbatches = series.get(name, [])
         if like is not None and (name, index + 1) not in like and index == 0:
             # A wrapper may cut one call into several.
-            chunks = [
-                chunk
-                for microbatch in microbatches
-                for chunk in (microbatch[::-1] if kind == "gradients" else microbatch)
-            ]
+            chunks = [chunk for each in microbatches for chunk in (each[::-1] if kind == "gradients" else each)]
         else:
             chunks = [microbatch[index] for microbatch in microbatches if index < len(microbatch)]
         shape = None if like is None else like[name, index].shape
@@ -165,12 +160,8 @@ class ModuleComparison:
         actual, wanted = seen[used], self.expected[kind][call][used]
         twins = [twin[call][used] for twin in noise if call in twin]
         # Each call is judged twice: by its norm, and by its median position.
-        distances, floors = np.array(
-            [
-                [gap(actual, wanted), max((gap(twin, wanted) for twin in twins), default=0)]
-                for gap in (_gap, _typical_gap)
-            ]
-        ).T
+        distances = np.array([gap(actual, wanted) for gap in (_gap, _typical_gap)])
+        floors = np.array([max((gap(twin, wanted) for twin in twins), default=0) for gap in (_gap, _typical_gap)])
         found = rules.output_beyond_floor(distances, floors, _size(wanted), actual.size, self.terms)
         return found and Departure(*call, actual, wanted, *found)
 
@@ -187,7 +178,7 @@ class ModuleComparison:
         return seen is not None and expected is not None and _gap(seen, expected) > _UNRELATED * _size(expected)
 
     def departures(self, kind: str, twins: list[list[Trace]]) -> Iterator[Departure]:
-        """In the order in which they were computed."""
+        """The calls whose outputs or gradients depart, in the order in which they were computed."""
         noise = [self._joined(traces, kind, self.expected[kind]) for traces in twins]
         for call in self.seen[kind]:
             found = self._departure(kind, call, noise)
@@ -215,9 +206,7 @@ class ModuleComparison:
             return as_far or self._departure("inputs", given, noise["inputs"]) is not None
 
         calls = [(first.module, first.call), *self._around((first.module, first.call))]
-        handed_wrong = {
-            (given[0][0], given[1]) for given in seen if (given[0][0], given[1]) in calls and is_wrong(given)
-        }
+        handed_wrong = {(name, n) for (name, at), n in seen if (name, n) in calls and is_wrong(((name, at), n))}
         call = next((call for call in calls if call not in handed_wrong), calls[-1])
         had, compared = ({(name, number) for (name, _), number in inputs} for inputs in (expected, seen))
         agree = call not in handed_wrong and (call in compared or call not in had)

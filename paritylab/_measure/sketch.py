@@ -24,7 +24,7 @@ _BLOCK = 1 << 18
 
 @functools.cache
 def _table(device: torch.device) -> Tensor:
-    """From a hash, since no generator promises the same numbers in every version."""
+    """The table of signs. It comes from a hash, since no generator promises the same numbers in every version."""
     bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"paritylab sketch").digest(2 * _BLOCK // 8), np.uint8))
     return torch.from_numpy(bits.astype(np.float32) * 2 - 1).to(device, non_blocking=True)
 
@@ -35,7 +35,7 @@ def _window(block: int | Tensor) -> int | Tensor:
 
 
 def _indices(region: Region, device: torch.device) -> Tensor:
-    """Of the region's elements within the flattened whole."""
+    """The indices of the region's elements within the flattened whole tensor."""
     if region.flat or not region.start:
         start, count = (region.start[0], region.size[0]) if region.flat else (0, math.prod(region.shape))
         return torch.arange(start, start + count, device=device)
@@ -168,7 +168,7 @@ def _widened(shard: Shard) -> tuple[Tensor, int]:
 
 
 def _small_sketches(shards: list[Shard]) -> list[Tensor]:
-    """Of pieces with one dtype and device, as views of one new tensor."""
+    """Sketches of small shards with one dtype and device, as views of one new tensor."""
     parts, zeros = [], shards[0].values.new_zeros(SIZE)
     for shard in shards:
         start = flat_start(shard.region)
@@ -195,9 +195,9 @@ def _on_host(shard: Shard) -> Tensor:
 
 @torch.no_grad()
 def sketches(shards: Sequence[Shard]) -> list[Tensor]:
-    """What `sketch` gives for each piece, up to rounding, and never a view of the piece.
+    """What `sketch` gives for each shard, up to rounding, and never a view of the shard.
 
-    Each stays on its piece's device. Nothing waits for a device, and pieces of one shape share their kernels.
+    Each stays on its shard's device. Nothing waits for a device, and shards of one shape share their kernels.
     """
     found: dict[int, Tensor] = {}
     small: dict[object, list[int]] = defaultdict(list)

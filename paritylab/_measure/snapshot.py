@@ -1,4 +1,4 @@
-"""What one side holds at one moment. Every rank knows where each piece lies, and keeps only its own."""
+"""What one side holds at one moment. Every rank knows where each shard lies, and keeps only its own."""
 
 import functools
 from collections import defaultdict
@@ -9,19 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import Key, Kind
-from paritylab._core.orders import Shared, on_every_rank
-from paritylab._core.precision import format_of
-from paritylab._core.world import World
-from paritylab._measure.assembly import Whole, elements
+from paritylab._core import EPSILON, Key, Kind, Shared, World, format_of, on_every_rank
+from paritylab._measure.assembly import Whole, elements, one_of_each
 from paritylab._measure.trace import Trace
 from paritylab._state import Region, Shard
 
 _BATCH_BYTES = 16 * 2**20
-"""Pieces travel in batches of about this size, so that nothing is ever gathered as a whole."""
+"""Shards travel between ranks in batches of about this size, so that nothing is ever gathered as a whole."""
 _KEPT_BYTES = 64 * 2**20
-"""A reading no larger than this keeps what has travelled, which is needed two or three times a step."""
+"""A snapshot no larger than this keeps the shards that it has received, which are needed several times a step."""
 
 
 class Holding(NamedTuple):
@@ -35,7 +31,7 @@ class Holding(NamedTuple):
 
 @dataclass
 class Facts:
-    """What a reading knows besides tensors."""
+    """What a snapshot holds besides tensors."""
 
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     number_entries: frozenset[str] = frozenset()
@@ -49,11 +45,11 @@ class Facts:
     clipped_while_scaled: bool = False
     used_random: bool = False
     other_optimizers: frozenset[str] = frozenset()
-    """Those that stepped on something that is not read."""
+    """The classes of further optimizers, which have updated tensors that are not compared."""
     metrics: dict[str, float] = field(default_factory=dict)
 
     def absorb(self, other: "Facts") -> None:
-        """Take in a later rank's."""
+        """Merge in the facts of a higher rank."""
         self.settings = other.settings | self.settings
         self.loss = self.loss if other.loss is None else (self.loss or 0.0) + other.loss
         for name in ("number_entries", "skipped", "used_random", "other_optimizers"):
@@ -61,28 +57,28 @@ class Facts:
 
 
 Wanted = tuple[Key, Holding, int]
-"""A piece, and the rank that needs it."""
+"""A shard, and the rank that needs it."""
 
 
 class Snapshot(Shared):
     def __init__(
         self, world: World, layout: dict[Key, list[Holding]], values: dict[tuple[Key, int], Tensor], facts: Facts
     ) -> None:
-        """`values` are this process's, by key and rank. They are views, and hold only until their side goes on."""
+        """`values` are this process's, by key and rank. They are views, valid until their side's next call."""
         super().__init__(world)
         self.layout, self.values, self.facts = layout, values, facts
         self.own_traces: list[Trace] = []
         self.in_full: Snapshot | None = None
-        """Set where it holds sketches: those of the tensors that can also be had whole."""
+        """Set if this snapshot holds sketches: a snapshot of the tensors that were also recorded whole."""
         self.digests: dict[Key, object] = {}
-        """Of a recording's bits, which equal sketches do not prove equal."""
+        """Digests of a recording's tensors, since equal sketches do not prove equal bits."""
         self.sketches: frozenset[Key] = frozenset()
-        """Of a tape, which holds the rest whole."""
+        """The keys of which a tape holds only sketches."""
         self._delivered: set[Wanted] = set()
 
     @classmethod
     def of(cls, world: World, shards: dict[Key, Shard], facts: Facts | None = None) -> "Snapshot":
-        """From every rank's own pieces. Ranks that take no part in a side give no facts."""
+        """Build it from every rank's own shards. Ranks that take no part in a side give no facts."""
         manifest = [(key, region, values.dtype, values.is_cpu) for key, (values, region) in shards.items()]
         layout: dict[Key, list[Holding]] = {}
         merged = None
@@ -97,7 +93,7 @@ class Snapshot(Shared):
 
     @classmethod
     def on_rank_0(cls, world: World, versions: dict[Key, dict[int, Tensor]], facts: Facts | None = None) -> "Snapshot":
-        """From whole tensors by rank, in a world of one."""
+        """Build it from whole tensors by rank, all of which this process holds."""
         values = {(key, rank): each for key, by_rank in versions.items() for rank, each in by_rank.items()}
         return cls(world, layout_on_rank_0(versions), values, facts or Facts())
 
@@ -105,23 +101,21 @@ class Snapshot(Shared):
         return self.only(self.keys(*kinds))
 
     def only(self, keys: Iterable[Key]) -> "Snapshot":
-        """In a world of one."""
+        """A snapshot of just these keys. Use it only where one process holds all the values."""
         part = Snapshot(self.world, {key: self.layout[key] for key in keys}, self.values, self.facts)
-        part.in_full, part.digests = (
-            self.in_full,
-            {key: self.digests[key] for key in part.layout if key in self.digests},
-        )
+        part.in_full = self.in_full
+        part.digests = {key: self.digests[key] for key in part.layout if key in self.digests}
         return part
 
     def first(self, key: Key) -> Tensor | None:
-        """The first piece, where this process has it."""
+        """The first shard of a tensor, which this process must hold."""
         return self.values[key, self.layout[key][0].rank] if key in self.layout else None
 
     def __contains__(self, key: Key) -> bool:
         return key in self.layout
 
     def keys(self, *kinds: Kind) -> list[Key]:
-        """Kind after kind. Gradients come nearest the loss first, and the rest in the model's order."""
+        """The keys, kind after kind. Gradients come nearest the loss first, and the rest in the model's order."""
         return [key for kind in kinds for key in self._by_kind.get(kind, ())]
 
     @functools.cached_property
@@ -162,7 +156,7 @@ class Snapshot(Shared):
         yield keys[first:]
 
     def bring(self, wanted: Iterable[Wanted]) -> dict[tuple[Key, int], Tensor]:
-        """`values`, with the pieces that this rank needs from others. All ranks call it alike."""
+        """`values`, with the shards that this rank needs from others. All ranks call it alike."""
         world, routes = self.world, defaultdict(list)
         for entry in dict.fromkeys(wanted):
             key, holding, target = entry
@@ -176,36 +170,22 @@ class Snapshot(Shared):
                 parts = [self.values[key, holding.rank].resolve_conj().reshape(-1) for key, holding in members]
                 world.send(parts[0].contiguous() if len(parts) == 1 else _concatenated(parts), target)
             elif world.rank == target:
-                parcel = (
-                    world.receive(sum(sizes), dtype, on_host, source) if sum(sizes) else torch.empty(0, dtype=dtype)
-                )
+                count = sum(sizes)
+                parcel = world.receive(count, dtype, on_host, source) if count else torch.empty(0, dtype=dtype)
                 for (key, (rank, region, *_)), part in zip(members, parcel.split(sizes)):
                     here[key, rank] = part.view(region.size if region.start else region.shape)
         return here
 
-    def _one_of_each(self, key: Key, rank: int) -> list[Holding]:
-        """Of replicas, the rank's own, or else the first."""
-        chosen: dict[Region, Holding] = {}
-        for holding in self.layout[key]:
-            if holding.region not in chosen or holding.rank == rank:
-                chosen[holding.region] = holding
-        return list(chosen.values())
-
     def deliver(self, keys: Sequence[Key], ranks: int) -> Iterator[dict[Key, list[Shard]]]:
-        """In batches, pieces that make up each tensor, for each of the first `ranks`. All ranks must exhaust it."""
-        rank = self.world.rank
+        """Send every tensor's shards to the first `ranks`, in batches. All ranks must exhaust the iterator."""
+        rank, chosen = self.world.rank, lambda key, to: one_of_each(self.layout[key], to)
         for batch in self.batches(keys):
-            here = self.bring(
-                (key, held, to) for key in batch for to in range(ranks) for held in self._one_of_each(key, to)
-            )
+            here = self.bring((key, held, to) for key in batch for to in range(ranks) for held in chosen(key, to))
             if rank < ranks:
-                yield {
-                    key: [Shard(here[key, held.rank], held.region) for held in self._one_of_each(key, rank)]
-                    for key in batch
-                }
+                yield {key: [Shard(here[key, held.rank], held.region) for held in chosen(key, rank)] for key in batch}
 
     def shards_on_rank_0(self, keys: Sequence[Key]) -> dict[Key, dict[int, Shard]]:
-        """Every rank's piece. All ranks call it."""
+        """Every rank's shard. All ranks call it."""
         here = self.bring((key, holding, 0) for key in keys for holding in self.layout[key])
         held = {key: self.layout[key] for key in keys if self.world.is_rank_0}
         return {key: {h.rank: Shard(here[key, h.rank], h.region) for h in holdings} for key, holdings in held.items()}
@@ -222,7 +202,7 @@ class Snapshot(Shared):
 
     @on_every_rank
     def send_traces_home(self) -> None:
-        """They then reach the host together with the next measurement."""
+        """Start copying the module traces to the host, where they arrive together with the next measurement."""
         for trace in self.own_traces:
             trace.send_home()
 

@@ -1,4 +1,4 @@
-"""A pair of pieces reduced to a few sums, where they lie. Sums add over the shards and chunks of a tensor."""
+"""Reducing a pair of shards to a few sums, on their own device. Sums add over the shards and chunks of a tensor."""
 
 import math
 from collections import defaultdict
@@ -178,13 +178,12 @@ class Sums:
         self._elements = 0
 
     def rows(self) -> np.ndarray:
-        """One for each pair, in the order in which they were added."""
+        """A row of sums for each pair, in the order in which the pairs were added."""
         self.launch()
         tables = [table.get() if isinstance(table, Pending) else table for _, table in self._done]
         numbers = np.array([number for numbers, _ in self._done for number in numbers], dtype=int)
-        return combined(
-            np.concatenate([np.empty((0, EXCESS + len(self._wanted.rtols))), *tables]), numbers, self._count
-        )
+        empty = np.empty((0, EXCESS + len(self._wanted.rtols)))
+        return combined(np.concatenate([empty, *tables]), numbers, self._count)
 
 
 def combined(rows: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
@@ -207,5 +206,5 @@ def distance(candidate: Tensor, reference: Tensor) -> float:
 
 
 def norm(tensor: Tensor) -> float:
-    """Of the finite elements."""
+    """The norm of the finite elements."""
     return float(torch.linalg.vector_norm(vectors(tensor)[0].nan_to_num(0, 0, 0), dtype=torch.float64))

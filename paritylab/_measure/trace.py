@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.precision import format_of
+from paritylab._core import format_of, named_tensors
 from paritylab._core.torch_private import (
     in_functorch_transform,
     is_compiled_in_place,
@@ -20,10 +20,8 @@ from paritylab._core.torch_private import (
     without_autocast,
     without_dispatch_modes,
 )
-from paritylab._core.trees import named_tensors
 from paritylab._measure.batching import Pending
-from paritylab._state.names import is_a
-from paritylab._state.shards import shard_of
+from paritylab._state import is_a, shard_of
 
 ROOT = "(model)"
 _PROJECTIONS = 2
@@ -33,7 +31,7 @@ _MOST_INPUTS = 8
 
 @dataclass
 class Trace:
-    """One forward and backward pass over one part of the batch. Each list has an entry for each call."""
+    """One forward and backward pass over one microbatch. Each list has an entry for each call."""
 
     microbatch: int
     outputs: dict[str, list[Any]] = field(default_factory=dict)
@@ -74,7 +72,7 @@ def _directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _summary(tensor: Tensor) -> Tensor:
-    """Random projections of the feature dimensions. The leading ones survive, so parts can be joined again."""
+    """Random projections of the feature dimensions. The leading ones survive, so microbatches can be joined."""
     # Selective checkpointing and TF32 emulation are dispatch modes, and must not see these operations.
     with without_dispatch_modes(), without_autocast():
         values = tensor.detach()
@@ -134,12 +132,8 @@ class Tracer:
     def tracing(self, trace: Trace, gradient_scale: float) -> Iterator[None]:
         self.in_backward, self._seen = False, {}
         self._last_state = self._generator_state and self._generator_state()
-        handles = [
-            module.register_forward_hook(
-                functools.partial(self.returned, trace, name, 1 / gradient_scale), with_kwargs=True
-            )
-            for name, module in self.modules.items()
-        ]
+        hook = lambda name: functools.partial(self.returned, trace, name, 1 / gradient_scale)
+        handles = [module.register_forward_hook(hook(name), with_kwargs=True) for name, module in self.modules.items()]
         try:
             yield
         finally:

@@ -7,9 +7,10 @@ from paritylab._api.diffing import Folders
 from paritylab._api.result import Result
 from paritylab._api.scripts import Comparable
 from paritylab._api.sweeping import Sweep
-from paritylab._core.errors import RecipeError, check_installed
+from paritylab._core import RecipeError
+from paritylab._core.errors import check_installed
 from paritylab._launch.settings import Convert, Settings
-from paritylab._result.tolerance import Tolerance, checked_tolerance
+from paritylab._result import Tolerance, checked_tolerance
 from paritylab.recipe import Recipe
 from paritylab.script import Script
 

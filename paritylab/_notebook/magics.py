@@ -17,8 +17,7 @@ from paritylab._api.result import Result, write_report
 from paritylab._api.run import latest_result
 from paritylab._api.script_flags import add_check_flags, start_check
 from paritylab._api.sweeping import Sweep, run_sweep
-from paritylab._core.errors import ParityError, RecipeError, RunError
-from paritylab._core.words import counted
+from paritylab._core import ParityError, RecipeError, RunError, counted
 from paritylab._notebook.entry import lab
 
 _NAMED = "by its name in the notebook"

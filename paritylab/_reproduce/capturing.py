@@ -8,10 +8,10 @@ from torch import Tensor
 from paritylab._backends.in_process.building import build_model
 from paritylab._backends.in_process.inquiry import Inquiry, RerunContext
 from paritylab._backends.in_process.recipe_side import RecipeSide
-from paritylab._core.keys import Kind
-from paritylab._core.trees import copied, map_tensors
+from paritylab._core import Kind, map_tensors
+from paritylab._core.trees import copied
 from paritylab._locate.capture import whole_state
-from paritylab._measure.snapshot import Snapshot
+from paritylab._measure import Snapshot
 from paritylab._reproduce.of_module import ModuleCall, accessors
 from paritylab.engines.modules import matching, shard_units
 
@@ -21,7 +21,7 @@ Weights = dict[str, Tensor]
 class History(NamedTuple):
     batches: list[Any]
     weights: dict[int, tuple[Weights, Weights]]
-    """The candidate's as a step began, for the reference's model and for its own."""
+    """The candidate's weights as a step began, once under the reference's names and once under its own."""
 
 
 def _weights(snapshot: Snapshot, prefix: str) -> Weights:
@@ -83,9 +83,8 @@ class CapturingCall(Inquiry):
 
         def entered(_: Any, args: Any, kwargs: Any) -> None:
             copies: dict[int, Tensor] = {}  # a tensor that is given twice stays one tensor
-            inputs.append(
-                map_tensors(lambda each: copies.setdefault(id(each), copied(each, each.device)), (args, kwargs))
-            )
+            copy_once = lambda each: copies.setdefault(id(each), copied(each, each.device))
+            inputs.append(map_tensors(copy_once, (args, kwargs)))
 
         def left(_: Any, args: Any, output: Any) -> None:
             tensors = accessors(output, "output")

@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._core.files import scratch_folder, write_whole
 from paritylab._core.secrets import redacted
 from paritylab._reproduce.namespace import DATA_FOLDER
@@ -48,15 +48,8 @@ def run(source: str, files: dict[str, bytes], timeout: float | None, variables: 
     with scratch_folder() as folder:
         write(folder, source, files)
         pipe = subprocess.PIPE
-        with subprocess.Popen(
-            [sys.executable, SCRIPT],
-            cwd=folder,
-            env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
-            stdout=pipe,
-            stderr=pipe,
-            errors="replace",
-        ) as process:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": pipe, "stderr": pipe, "errors": "replace"}
+        with subprocess.Popen([sys.executable, SCRIPT], cwd=folder, env=os.environ | variables, **streams) as process:
             try:
                 output, errors = process.communicate(timeout=timeout)
                 return Ran(process.returncode, *(redacted(text, variables.values()) for text in (output, errors)))

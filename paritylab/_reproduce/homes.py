@@ -12,7 +12,7 @@ from paritylab._reproduce.syntax import bound_in, methods_of, tree_of
 
 Namespace = Mapping[str, Any]
 _COPIED = ("paritylab.examples", "paritylab._reproduce")
-"""Their code is part of the problem, and is there to be read."""
+"""Code from these packages is copied, not imported, since it is part of the problem and should be readable."""
 
 
 class Home(NamedTuple):
@@ -33,7 +33,7 @@ def _guards(file: str) -> list[Any]:
 
 
 def _runs_on_import(file: str, is_main: bool) -> bool:
-    """Importing it would start the very comparison that is under way."""
+    """Whether importing this module would start the very comparison that is under way."""
     guards = _guards(file)
     frames = (each for top in sys._current_frames().values() for each in traceback.walk_stack(top))
     lines = [line for frame, line in frames if (frame.f_code.co_filename, frame.f_code.co_name) == (file, "<module>")]
@@ -72,13 +72,11 @@ def namespace_of(value: Any) -> Namespace:
 
 
 def roots_needed(namespace: Namespace, seen: set[int]) -> list[str]:
-    """Its own, and those of the user's modules that it imports."""
+    """The folders that sys.path needs for this module, and for the user's modules that it imports."""
     if id(namespace) in seen or not (home := home_of(namespace)) or not home.root:
         return []
     seen.add(id(namespace))
-    names = (
-        each.__name__ if isinstance(each, type(sys)) else getattr(each, "__module__", "") for each in namespace.values()
-    )
+    names = (v.__name__ if isinstance(v, type(sys)) else getattr(v, "__module__", "") for v in namespace.values())
     modules = [sys.modules[name] for name in names if isinstance(name, str) and name in sys.modules]
     return [home.root, *(root for module in modules for root in roots_needed(vars(module), seen))]
 

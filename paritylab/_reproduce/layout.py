@@ -46,7 +46,7 @@ def merged(reference: list[str], candidate: list[str]) -> list[str]:
 
 
 def docstring(*paragraphs: str) -> str:
-    """Names in it are the user's, and may hold anything."""
+    """The text as a docstring. It is escaped, since it holds the user's names, which may contain anything."""
     safe = (each.replace("\\", "\\\\").replace('"', "'") for each in paragraphs)
     return '"""' + "\n\n".join(textwrap.fill(each, _WIDTH, break_long_words=False) for each in safe) + '"""'
 

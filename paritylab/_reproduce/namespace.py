@@ -19,7 +19,7 @@ class Namespace:
         self.reserved = reserved
         self._taken = reserved | {"load", *vars(builtins), *keyword.kwlist}
         self.names: dict[Hashable, str] = {}
-        """For each thing that has one."""
+        """The top-level name of each object that the script defines or imports."""
         self.definitions: list[str] = []
         self.files: dict[str, bytes] = {}
         self.roots: list[str] = []
@@ -74,10 +74,6 @@ class Namespace:
         return double_quoted(head + "\n" * (3 if rest.startswith(("def ", "class ", "@")) else 2) + rest + "\n")
 
 
-_OWN_IMPORTS = {
-    ("os", None, "os"),
-    ("tempfile", None, "tempfile"),
-    ("pathlib", "Path", "Path"),
-    ("torch.distributed", None, "dist"),
-}
+_OWN_IMPORTS: set[tuple[str, str | None, str]] = {("os", None, "os"), ("tempfile", None, "tempfile")}
+_OWN_IMPORTS |= {("pathlib", "Path", "Path"), ("torch.distributed", None, "dist")}
 """The script's fixed parts use these names, so nothing else may take them."""

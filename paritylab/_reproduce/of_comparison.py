@@ -4,8 +4,8 @@ import dataclasses
 import shlex
 from typing import Any
 
+from paritylab._core import counted
 from paritylab._core.secrets import secrets_in
-from paritylab._core.words import counted
 from paritylab._reproduce.layout import block, bracketed
 from paritylab._reproduce.plain import Draft
 from paritylab._reproduce.problem import Problem

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from paritylab._core.site import Place
+from paritylab._core import Place
 from paritylab._reproduce import plain
 from paritylab._reproduce.layout import block, bracketed, merged
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 from paritylab.engines import Plain
 
 _MOST_MAGNIFIED = 10
@@ -25,7 +25,7 @@ class ModuleCall(NamedTuple):
     gradients: dict[str, Tensor | None]
     """For each floating-point tensor in its output, by the Python that takes it from `output`."""
     parameters: list[str]
-    """Those that get a gradient, under their names within the module."""
+    """The parameters that get a gradient, under their names within the module."""
 
 
 def accessors(tree: Any, path: str) -> dict[str, Tensor]:
@@ -51,9 +51,7 @@ def _compared(problem: Problem, place: Place, call: ModuleCall) -> dict[str, str
     if place.direction == "forward":
         return {f"The {path} of {place.module}": f"{path}.detach()" for path in call.gradients}
     given = accessors(call.args, "args") | accessors(call.kwargs, "kwargs")
-    found = {
-        f"The gradient of {place.module}'s {path}": f"{path}.grad" for path, each in given.items() if each.requires_grad
-    }
+    found = {f"The gradient of {place.module}'s {path}": f"{path}.grad" for path in given if given[path].requires_grad}
     if call.parameters and not problem.convert:
         # Together, since the gradient of one, such as a key's bias, may be nothing but noise.
         joined = "torch.cat([(0 * p.detach() if p.grad is None else p.grad).flatten() for p in parameters])"

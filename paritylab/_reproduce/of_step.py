@@ -3,14 +3,14 @@
 import os
 from typing import NamedTuple
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._core.trees import copied, row_count, split_rows
 from paritylab._reproduce import plain
 from paritylab._reproduce.layout import block, merged
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
 from paritylab._reproduce.wrapping import Wrapping, each_module, wrapping_of
-from paritylab._result.finding import place_named
+from paritylab._result import place_named
 from paritylab.engines import Plain
 
 _UPDATED = (Kind.PARAMETER, Kind.OPTIMIZER)
@@ -58,9 +58,8 @@ class _Side:
                 program.imported("functools", "partial"),
                 program.imported("torch.utils.checkpoint", "checkpoint"),
             )
-            recomputed = (
-                f"{partial}({checkpoint}, module.forward, use_reentrant={recipe.checkpoint_kind == 'reentrant'})"
-            )
+            reentrant = recipe.checkpoint_kind == "reentrant"
+            recomputed = f"{partial}({checkpoint}, module.forward, use_reentrant={reentrant})"
             lines += each_module(recipe.checkpoint, f"module = {{}}\nmodule.forward = {recomputed}")
         lines += [f"model.compile(backend={recipe.compile!r})"] if recipe.compile else []
         return lines + self.wrapping.lines
@@ -74,14 +73,12 @@ class _Side:
         assert self.problem.batches
         if (thing := ("parts", count)) not in self.program.names:
             whole = copied(self.problem.batches[0], self.problem.device)
-            parts = [
-                copied(split_rows(whole, index, count), self.problem.device) for index in range(count * (count > 1))
-            ]
+            parts = [copied(split_rows(whole, n, count), self.problem.device) for n in range(count * (count > 1))]
             self.program.names[thing] = self.program.name(parts or whole, "parts" if parts else "batch")
         return self.program.names[thing]
 
     def _passes(self) -> list[str]:
-        """Each part of the batch has its own seed, so that both sides draw the same dropout masks."""
+        """Each microbatch has its own seed, so that both sides draw the same dropout masks."""
         assert self.problem.batches
         recipe, batch = self.recipe, self.problem.batches[0]
         ranks, count = recipe.engine.data_ranks, recipe.engine.data_ranks * recipe.microbatches
@@ -127,7 +124,7 @@ class _Side:
         return [f"found = {tensor}", *[f"found = {whole}"] * (whole != "found")]
 
     def _while_readable(self, lines: list[str]) -> list[str]:
-        return [block(f"with {self.wrapping.snapshot}", lines)] if self.wrapping.snapshot else lines
+        return [block(f"with {self.wrapping.reading}", lines)] if self.wrapping.reading else lines
 
     def statements(self) -> list[str]:
         kind, recipe, wrapping = self.key.kind, self.recipe, self.wrapping
@@ -141,7 +138,7 @@ class _Side:
             lines += [wrapping.clip.format(recipe.clip_norm)] if recipe.clip_norm and kind is not Kind.GRADIENT else []
         if kind in _UPDATED and self.side:
             each = f"name: {wrapping.whole.format('p.grad.clone()')}"
-            named = f"{wrapping.called if wrapping.snapshot else 'model'}.named_parameters()"
+            named = f"{wrapping.called if wrapping.reading else 'model'}.named_parameters()"
             lines += self._while_readable([f"gradients = {{{each} for name, p in {named} if p.grad is not None}}"])
         lines += ["optimizer.step()"] * (kind in _UPDATED)
         return [*lines, *self._while_readable(self._snapshot()), "return found" + ", gradients" * (kind in _UPDATED)]
@@ -165,9 +162,7 @@ def _backend(problem: Problem) -> str:
 def _fits(problem: Problem, key: Key) -> bool:
     readable = key.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.ATTRIBUTE, Kind.TRACKED)
     steppable = key.kind not in _UPDATED or (problem.reference.engine == Plain() and not problem.convert)
-    whole_loss = key.kind is not Kind.LOSS or all(
-        each.engine.data_ranks * each.microbatches == 1 for each in problem.sides
-    )
+    whole_loss = key.kind is not Kind.LOSS or all(r.engine.data_ranks * r.microbatches == 1 for r in problem.sides)
     stock = all(
         plain.is_plain(each) and not (each.checkpoint and each.checkpoint_kind == "fairscale") for each in problem.sides
     )

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from paritylab._core.options import DTYPES
+from paritylab._core import DTYPES
 from paritylab._reproduce.layout import block
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
@@ -48,9 +48,8 @@ def called(program: Program, problem: Problem, side: int, field: str, *arguments
     """A call of one of the recipe's functions."""
     functions = [getattr(recipe, field) for recipe in problem.sides]
     shared = f"compute_{field}" if field == "loss" else f"build_{field}"
-    return program.call(
-        functions[side], shared if functions[0] is functions[1] else f"{SIDES[side]}_{field}", *arguments
-    )
+    name = shared if functions[0] is functions[1] else f"{SIDES[side]}_{field}"
+    return program.call(functions[side], name, *arguments)
 
 
 def building(program: Program, problem: Problem, side: int) -> list[str]:
@@ -72,19 +71,14 @@ def under_autocast(recipe: Recipe, device: str, line: str) -> str:
 
 
 def limit_for(error: float, limit: float) -> float:
-    """Some way above the comparison's own, where the fault leaves room, since another machine rounds otherwise."""
+    """The script's limit. It is above the comparison's if the fault leaves room, since machines round differently."""
     return float(f"{max(limit, min(10 * limit, math.sqrt(limit * error))):.1e}")
 
 
 def comparing(device: str, limit: float, functions: list[str], main: list[str]) -> list[str]:
     exact = ["torch.backends.cudnn.allow_tf32 = False"] * (device == "cuda")
-    return [
-        f"LIMIT = {limit:g}  # rounding stays below this",
-        *exact,
-        *functions,
-        _DIFFERS,
-        block('if __name__ == "__main__"', main),
-    ]
+    entry = block('if __name__ == "__main__"', main)
+    return [f"LIMIT = {limit:g}  # rounding stays below this", *exact, *functions, _DIFFERS, entry]
 
 
 def printed_error(output: str) -> float | None:

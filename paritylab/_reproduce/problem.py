@@ -29,9 +29,9 @@ class Problem:
     first_step: int = 0
     """The number that its step 0 had in the original run."""
     batches: list[Any] | None = None
-    """In place of both recipes' data."""
+    """If set, these batches replace both recipes' data."""
     weights: tuple[dict[str, Any], dict[str, Any]] | None = None
-    """In place of those that the two models are built with."""
+    """If set, these weights replace those that the two models are built with."""
     convert: Callable[..., Any] | None = None
     same_start: bool = False
     device: str = "cpu"
@@ -57,16 +57,14 @@ class Problem:
         return self.on_both(moved).but(first_step=self.first_step + first_step, steps=steps, batches=batches)
 
     def recipes(self) -> tuple[Recipe, Recipe]:
-        """Ready to be compared. What the sides have in common stays one object."""
+        """The two recipes, ready to be compared. What the sides have in common stays one object."""
         made: dict[tuple[int, ...], Any] = {}
 
         def bound(function: Any, *arguments: Any) -> Any:
             return made.setdefault(tuple(map(id, arguments)), functools.partial(function, *arguments))
 
         def ready(recipe: Recipe, weights: Any) -> Recipe:
-            hooks = {
-                name: hook and bound(from_step, self.first_step, hook) for name, hook in vars(recipe.hooks).items()
-            }
+            hooks = {name: f and bound(from_step, self.first_step, f) for name, f in vars(recipe.hooks).items()}
             return recipe.replace(
                 model=bound(with_weights, recipe.model, weights) if weights else recipe.model,
                 data=self.batches or recipe.data,

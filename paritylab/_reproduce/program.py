@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._core.secrets import secrets_in, split_at_secrets
 from paritylab._reproduce import homes, syntax
 from paritylab._reproduce.layout import bracketed
@@ -51,9 +51,7 @@ def constructor_arguments(value: Any) -> dict[str, Any] | None:
     if not dataclasses.is_dataclass(value) or isinstance(value, torch.nn.Module):
         return None
     fields = [field for field in dataclasses.fields(value) if field.init]
-    defaults = {
-        each.name: each.default_factory() if callable(each.default_factory) else each.default for each in fields
-    }
+    defaults = {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields}
     given = {name: getattr(value, name) for name in defaults}
     return {name: each for name, each in given.items() if name == "world_size" or not _is_default(each, defaults[name])}
 
@@ -176,20 +174,15 @@ class Program(Namespace):
             )
         if kind in (tuple, list) and len(value) <= _MOST_ITEMS:
             items = [self.expression(item, hint) for item in value]
-            return (
-                f"({items[0]},)"
-                if kind is tuple and len(items) == 1
-                else bracketed(repr(kind())[0], items, repr(kind())[1])
-            )
+            opening, closing = list(repr(kind()))
+            return f"({items[0]},)" if kind is tuple and len(items) == 1 else bracketed(opening, items, closing)
         if kind is dict and len(value) <= _MOST_ITEMS:
             return bracketed(
                 "{", (f"{self.expression(k, hint)}: {self.expression(v, hint)}" for k, v in value.items()), "}"
             )
         if kind is functools.partial:
-            given = [
-                *(self.expression(each, hint) for each in (value.func, *value.args)),
-                *self.arguments(value.keywords),
-            ]
+            given = [self.expression(each, hint) for each in (value.func, *value.args)]
+            given += self.arguments(value.keywords)
             return bracketed(f"{self.imported('functools', 'partial')}(", given)
         if isinstance(value, types.MethodType):
             return f"{self.name(value.__self__, f'{hint}_owner')}.{value.__name__}"

@@ -9,22 +9,18 @@ from pathlib import Path
 
 import torch
 
-from paritylab._core.errors import ParityError, RecipeError
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import Key, Kind
+from paritylab._core import EPSILON, Key, Kind, ParityError, RecipeError, counted, listed
 from paritylab._core.trees import row_count
-from paritylab._core.words import counted, listed
 from paritylab._diagnose.differences import differing_fields, shown
 from paritylab._judge import policy
-from paritylab._measure.trace import ROOT
+from paritylab._measure import ROOT
 from paritylab._reproduce import checking, of_comparison, of_module, of_step, plain
 from paritylab._reproduce.capturing import CapturingCall
 from paritylab._reproduce.layout import docstring
 from paritylab._reproduce.problem import Problem
 from paritylab._reproduce.program import Program
 from paritylab._reproduce.shrinking import Compared
-from paritylab._result import Outcome, choosing
-from paritylab._result.finding import Finding, place_named
+from paritylab._result import Finding, Outcome, choosing, place_named
 from paritylab._views import located
 
 _USUAL_UNITS = 16
@@ -87,7 +83,7 @@ def _of_module(program: Program, problem: Problem, compared: Compared) -> plain.
 
 
 def drafts(problem: Problem, result: Compared, standalone: bool) -> Iterator[plain.Draft]:
-    """The plainest first."""
+    """The scripts that might show the fault, the plainest first."""
     new = lambda: Program(plain.RESERVED, standalone)
     for write in (
         lambda: _of_module(new(), problem, result),
@@ -150,12 +146,10 @@ def write_first_that_shows(
             imports = tuple(sorted(program.packages - sys.stdlib_module_names))
             copies = [f"It holds copies of {listed(program.copied, 8)}: try a mend there."] * bool(program.copied)
             said = (*facts(draft), f"It imports {', '.join(imports)}.", *copies, *needs)
-            return Reproducer(
-                path=folder / checking.SCRIPT, source=source, output=ran.output, imports=imports, facts=said
-            )
-    ending = "\n".join(
-        (ran.errors if ran.status != 0 and ran.errors.strip() else ran.output).strip().splitlines()[-12:]
-    )
+            path = folder / checking.SCRIPT
+            return Reproducer(path=path, source=source, output=ran.output, imports=imports, facts=said)
+    printed = ran.errors if ran.status != 0 and ran.errors.strip() else ran.output
+    ending = "\n".join(printed.strip().splitlines()[-12:])
     raise ParityError(
         "The fault does not show in a fresh process, so nothing was written. It may need something that was done "
         "outside the recipes, such as patching a class or setting a switch. Do that inside the recipe's `model`, and "

@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from paritylab._backends.in_process.inquiry import Inquiry
-from paritylab._core.errors import ParityError, RecipeError, RunError
-from paritylab._core.site import Place
-from paritylab._core.trees import copied, named_tensors, split_rows
+from paritylab._core import ParityError, Place, RecipeError, RunError, named_tensors
+from paritylab._core.trees import copied, split_rows
 from paritylab._diagnose.differences import differing_fields, with_options
 from paritylab._reproduce.capturing import CapturingNames, History
 from paritylab._reproduce.problem import Problem
-from paritylab._result import Outcome
-from paritylab._result.finding import Finding
+from paritylab._result import Finding, Outcome
 from paritylab.engines import Plain
 from paritylab.recipe import Hooks, Recipe
 
@@ -99,9 +97,7 @@ class Shrinker:
     def _is_in_same_code(self, result: Compared) -> bool:
         """A fault may show first in another tensor, once the model is whole or the precision is higher."""
         with contextlib.suppress(ParityError):
-            first, second = (
-                (place.module, place.direction, place.stack[:1]) for place in (self._locate(), result.locate())
-            )
+            first, second = ((at.module, at.direction, at.stack[:1]) for at in (self._locate(), result.locate()))
             return first == second and bool(first[2])
         return False
 

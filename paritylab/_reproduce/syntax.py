@@ -45,15 +45,12 @@ def _definition(file: str, node: Any) -> Definition:
 
 
 def _computes(node: ast.Lambda, code: types.CodeType) -> bool:
-    """A line may hold several lambdas."""
+    """Whether this lambda is the one that was compiled to that code. A line may hold several."""
     body: Any = node.body
     places: list[Any] = [at.positions for at in dis.get_instructions(code) if at.opname != "RETURN_VALUE"]
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-    return all(
-        start <= (at.lineno, at.col_offset) and (at.end_lineno, at.end_col_offset) <= end
-        for at in places
-        if at.end_col_offset
-    )
+    known = [at for at in places if at.end_col_offset]
+    return all(start <= (at.lineno, at.col_offset) and (at.end_lineno, at.end_col_offset) <= end for at in known)
 
 
 def function_source(function: types.FunctionType) -> Definition | None:
@@ -66,7 +63,7 @@ def function_source(function: types.FunctionType) -> Definition | None:
 
 
 def methods_of(kind: type) -> list[types.FunctionType]:
-    """Those that are written in its body."""
+    """The functions that are written in the class's own body."""
     members = (getattr(each, "__func__", None) or getattr(each, "fget", each) for each in vars(kind).values())
     functions = (inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType))
     return [each for each in functions if each.__code__.co_qualname.startswith(f"{kind.__qualname__}.")]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paritylab._core.options import DTYPES
+from paritylab._core import DTYPES
 from paritylab._reproduce.layout import block, bracketed
 from paritylab._reproduce.program import Program
 from paritylab.engines import DDP, FSDP1, FSDP2, Engine, Plain, TensorParallel, ZeRO
@@ -19,7 +19,7 @@ class Wrapping:
     called: str = "model"
     whole: str = "{0}"
     """Gives the whole of a tensor that may be sharded."""
-    snapshot: str = ""
+    reading: str = ""
     """The context in which tensors can be read."""
     optimizer: list[str] = field(default_factory=list)
     """They wrap `optimizer`."""
@@ -30,15 +30,12 @@ def each_module(names: Any, statement: str) -> list[str]:
     """`statement` has a place for the module."""
     if len(names) < 2:
         return [statement.replace("{}", f"model.get_submodule({name!r})") for name in names]
-    return [
-        block(bracketed("for name in [", map(repr, names), "]"), [statement.replace("{}", "model.get_submodule(name)")])
-    ]
+    header = bracketed("for name in [", map(repr, names), "]")
+    return [block(header, [statement.replace("{}", "model.get_submodule(name)")])]
 
 
 def _changed(engine: Engine, *options: str) -> list[str]:
-    return [
-        f"{name}={getattr(engine, name)!r}" for name in options if getattr(engine, name) != getattr(type(engine), name)
-    ]
+    return [f"{n}={getattr(engine, n)!r}" for n in options if getattr(engine, n) != getattr(type(engine), n)]
 
 
 def _formats(engine: FSDP1 | FSDP2) -> str:
@@ -54,13 +51,7 @@ def _mesh(engine: Engine, device: str) -> str:
 def _ddp(program: Program, engine: DDP, device: str) -> Wrapping | None:
     if engine.reduce_dtype:
         return None
-    options = (
-        "bucket_cap_mb",
-        "broadcast_buffers",
-        "find_unused_parameters",
-        "gradient_as_bucket_view",
-        "static_graph",
-    )
+    options = "bucket_cap_mb", "broadcast_buffers", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"
     made = bracketed("wrapped = torch.nn.parallel.DistributedDataParallel(", ["model", *_changed(engine, *options)])
     wrapping = Wrapping([made], "wrapped")
     if isinstance(engine, ZeRO):
@@ -79,11 +70,7 @@ def _fsdp2(program: Program, engine: FSDP2, device: str) -> Wrapping | None:
     if engine.offload:
         shared.append(f"offload_policy={program.imported(_FSDP, 'CPUOffloadPolicy')}(pin_memory={device == 'cuda'})")
     of_unit = bracketed(f"{shard}(", ["{}", *shared, *_changed(engine, "reshard_after_forward")])
-    lines = [
-        _mesh(engine, device),
-        *each_module(engine.units, of_unit),
-        bracketed(f"{shard}(", ["model", *shared]),
-    ]
+    lines = [_mesh(engine, device), *each_module(engine.units, of_unit), bracketed(f"{shard}(", ["model", *shared])]
     return Wrapping(lines, whole=_WHOLE)
 
 
@@ -104,7 +91,7 @@ def _fsdp1(program: Program, engine: FSDP1, device: str) -> Wrapping | None:
         [units, bracketed(f"wrapped = {kind}(", given)],
         "wrapped",
         whole="None if {0} is None else {0}.clone()",
-        snapshot=f"{kind}.summon_full_params(wrapped, with_grads={engine.use_orig_params})",
+        reading=f"{kind}.summon_full_params(wrapped, with_grads={engine.use_orig_params})",
         clip="wrapped.clip_grad_norm_({})",
     )
 

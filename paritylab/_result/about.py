@@ -8,7 +8,7 @@ class About:
 
     title: str = ""
     steps: int = 0
-    """How many were asked for."""
+    """How many steps were asked for."""
     reference: dict[str, str] = field(default_factory=dict)
     candidate: dict[str, str] = field(default_factory=dict)
     differing: list[str] = field(default_factory=list)

@@ -3,9 +3,7 @@
 import difflib
 import operator
 
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import Key, Kind, parsed_key
-from paritylab._core.words import listed
+from paritylab._core import Key, Kind, ParityError, listed, parsed_key
 from paritylab._result import Outcome
 from paritylab._result.finding import PHASES, Finding
 
@@ -17,7 +15,7 @@ def _key(result: Outcome, phase: str, tensor: str) -> Key:
 
 
 def finding_of(result: Outcome, finding: Finding | None, verb: str) -> tuple[Finding, Key]:
-    """A fixed tolerance says only that the runs drifted, so the measured floors' finding takes the place of its."""
+    """The finding to look into. Under a fixed tolerance it is the one that the measured floors have made."""
     measured = result._log.findings
     if result.first is None:
         raise ParityError(f"There is no divergence to {verb}. {result.summary}")

@@ -2,6 +2,8 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from paritylab._core import counted
+
 PHASES = ("init", "input", "forward", "loss", "gradient", "optimizer", "parameter", "buffer", "tracked")
 
 
@@ -81,9 +83,7 @@ class Finding:
             rows = f"; only row {self.rows[0]} is affected" if self.rows and self.rows[0] == self.rows[1] else rows
             lines.append(f"The worst element is {list(self.index)}{rows}.")
         if self.effects:
-            lines.append(
-                f"{len(self.effects)} more tensor{'s' * (len(self.effects) > 1)} departed with it or after it."
-            )
+            lines.append(f"{counted(len(self.effects), 'more tensor')} departed with it or after it.")
         return lines
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

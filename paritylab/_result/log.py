@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from paritylab._core.keys import Key, Kind
-from paritylab._judge.reasons import Doubt, Scope
+from paritylab._core import Key, Kind
+from paritylab._judge import Doubt
+from paritylab._judge.reasons import Scope
 from paritylab._result.finding import Finding
 
 logger = logging.getLogger("paritylab")
@@ -195,13 +196,8 @@ class Log:
     @property
     def rows(self) -> Rows:
         index = self._index[: self._count]
-        return Rows(
-            [key.shown for key in self._series],
-            [key.kind for key in self._series],
-            index[:, 0],
-            index[:, 1],
-            self._values[: self._count],
-        )
+        shown, kinds = [key.shown for key in self._series], [key.kind for key in self._series]
+        return Rows(shown, kinds, index[:, 0], index[:, 1], self._values[: self._count])
 
 
 def _grown(array: np.ndarray, used: int, capacity: int) -> np.ndarray:

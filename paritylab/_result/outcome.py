@@ -3,8 +3,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from paritylab._core.errors import ParityError
-from paritylab._core.formats import is_half
+from paritylab._core import ParityError, is_half
 from paritylab._result.about import About
 from paritylab._result.finding import Finding
 from paritylab._result.log import Log
@@ -113,9 +112,7 @@ class Outcome:
     @property
     def _tolerance_text(self) -> str:
         limits = self.tolerance
-        return (
-            f"rtol={limits.rtol:g}, atol={limits.atol:g}" if isinstance(limits, Tolerance) else f'the "{limits}" level'
-        )
+        return f'the "{limits}" level' if isinstance(limits, str) else f"rtol={limits.rtol:g}, atol={limits.atol:g}"
 
     @property
     def notes(self) -> list[str]:
@@ -195,9 +192,7 @@ class Outcome:
         if not measured.ok:
             raise ParityError(f"Only a healthy run can justify a tolerance. {measured.summary}")
         if self._about.sketched:
-            raise ParityError(
-                "Recordings hold sketches, not elements, so they cannot justify a tolerance. Use compare."
-            )
+            raise ParityError("Recordings hold sketches, not elements, and cannot justify a tolerance. Use compare.")
         if not self._about.drift or self._log.remarks.doubts_of("fixed"):
             raise ParityError(f"A tolerance is for the drift. {Outcome(self._log, self._about, 'fp32').summary}")
         return suggest(self._log, self._about.coarsest_format)

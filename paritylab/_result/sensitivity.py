@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.keys import Kind
-from paritylab._core.words import counted
+from paritylab._core import EPSILON, Kind, counted
 from paritylab._judge import policy
 from paritylab._result.log import Log, Rows
 from paritylab._result.tolerance import Tolerance

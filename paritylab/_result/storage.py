@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from paritylab._core.errors import FormatError
+from paritylab._core import FormatError, Key, Kind, parsed_key
 from paritylab._core.files import write_whole
-from paritylab._core.keys import Key, Kind, parsed_key
-from paritylab._judge.reasons import Doubt
+from paritylab._judge import Doubt
 from paritylab._result.about import About
 from paritylab._result.finding import Finding
 from paritylab._result.log import COLUMNS, Log, Remarks
@@ -89,12 +88,8 @@ def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
             f"{path} has format version {header['version']}, and this paritylab reads up to {VERSION}. Upgrade it."
         )
     index = np.frombuffer(archive.read("index.i32"), "<i4").reshape(-1, 2)
-    stored = dict(
-        zip(
-            header["columns"],
-            np.frombuffer(archive.read("values.f32"), "<f4").reshape(len(header["columns"]), len(index)),
-        )
-    )
+    values = np.frombuffer(archive.read("values.f32"), "<f4").reshape(len(header["columns"]), len(index))
+    stored = dict(zip(header["columns"], values))
     if header["version"] == 1:
         _migrate_from_1(header, stored)
     if header["version"] <= 2:

@@ -2,7 +2,7 @@ import math
 import numbers
 from dataclasses import dataclass
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paritylab._core.keys import GRADIENTS, Kind
+from paritylab._core import GRADIENTS, Kind
+from paritylab._judge import Doubt, Reason
 from paritylab._judge.policy import BLIND_LIMIT
-from paritylab._judge.reasons import Doubt, Reason
 from paritylab._judge.rules import runs
 from paritylab._result.about import About
 from paritylab._result.finding import Finding, phase_order

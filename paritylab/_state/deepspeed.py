@@ -68,9 +68,7 @@ def with_master_weights(slots: list[Slot], optimizer: Any) -> list[Slot]:
         for group, flat in zip(optimizer.fp16_groups, optimizer.fp32_groups_flat):
             offsets = itertools.accumulate((parameter.numel() for parameter in group), initial=0)
             masters |= {id(parameter): (flat, offset) for parameter, offset in zip(group, offsets)}
-    return (
-        [_on_master(s, *masters[id(s.holder)]) if id(s.holder) in masters else s for s in slots] if masters else slots
-    )
+    return [_on_master(s, *masters[id(s.holder)]) if id(s.holder) in masters else s for s in slots]
 
 
 def _on_master(slot: Slot, master: Any, offset: int | None) -> Slot:

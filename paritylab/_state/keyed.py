@@ -1,6 +1,6 @@
-"""A reader's pieces under typed keys."""
+"""A reader's shards under typed keys."""
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._state.reader import StateReader
 from paritylab._state.shards import Shard
 

@@ -25,7 +25,7 @@ def _descends(kind: type, class_names: tuple[str, ...]) -> bool:
 
 @functools.lru_cache(maxsize=65536)
 def original_name(*parts: str) -> str:
-    return ".".join(shard for part in parts for shard in part.split(".") if shard and shard not in _WRAPPER_FRAGMENTS)
+    return ".".join(word for part in parts for word in part.split(".") if word and word not in _WRAPPER_FRAGMENTS)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -140,7 +140,7 @@ class StateReader:
         return found
 
     def buffers(self) -> dict[str, Shard]:
-        """Non-persistent ones too."""
+        """All buffers, including those that are not persistent."""
         return {self.name(name): shard_of(buffer) for name, buffer in self.model.named_buffers()}
 
     def owned(self) -> list[str]:

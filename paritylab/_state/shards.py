@@ -18,7 +18,7 @@ class Region(NamedTuple):
     size: tuple[int, ...] = ()
     flat: bool = False
     summand_of: int | None = None
-    """Set where the ranks' pieces add up to the tensor: the number of this summand."""
+    """Set where the ranks' shards add up to the tensor: the number of this summand."""
 
     @classmethod
     def span(cls, shape: Any, start: int, count: int) -> "Region":

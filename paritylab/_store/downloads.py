@@ -12,7 +12,7 @@ from paritylab._measure.batching import joined
 from paritylab._measure.checksums import bytes_of
 
 _HELD_BYTES = 64 * 2**20
-"""Of a device's memory. Beyond this, as with a batch of large images, one more wait is the lesser cost."""
+"""The most device memory that waiting copies may hold. Beyond it, one more wait for the device costs less."""
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Downloads:
         return self.add(value.detach(), float) if isinstance(value, Tensor) else Later(float(value))
 
     def finish(self) -> None:
-        """With one transfer from each device."""
+        """Bring all waiting tensors to the host, with one transfer from each device."""
         by_device = defaultdict(list)
         # Widest elements first, which keeps each part aligned.
         for item in sorted(self._waiting, key=lambda item: -item[0].element_size()):

@@ -1,4 +1,4 @@
-"""One rank's piece of one tensor on a tape. docs/formats.md describes the format."""
+"""One rank's shard of one tensor on a tape. docs/formats.md describes the format."""
 
 import functools
 from collections.abc import Sequence
@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paritylab._core.errors import FormatError
-from paritylab._core.keys import Key, Kind
-from paritylab._measure.assembly import elements, joined
+from paritylab._core import FormatError, Key, Kind
+from paritylab._measure.assembly import elements, joined, one_of_each
 from paritylab._measure.checksums import host_digest
 from paritylab._state import Region, Shard
 from paritylab._store import tensor_files
@@ -60,11 +59,11 @@ class Entry(NamedTuple):
     gap: float = 0.0
     """A follower's distance from the tape that it follows."""
     place: int | None = None
-    """In the turn's shared file. A large tensor has a file of its own."""
+    """Its number in the sub-step's shared file. A large tensor has a file of its own."""
     rank: int = 0
     path: Path = Path()
     sources: Sequence["Entry"] = ()
-    """What it is the same as."""
+    """For a "same" entry: the leader's entries that hold its values."""
     checked: bool = False
     """Its digest is verified when it is read."""
 
@@ -80,7 +79,7 @@ class Entry(NamedTuple):
         return cls(key, region, DTYPES[dtype], form, digest, norm, scale, gap, place, rank, path, (), checked)
 
     def values(self) -> Tensor:
-        """Without the loss scale."""
+        """The stored values, without the loss scale."""
         if self.form == SAME:
             return values_at(self.sources, self.region, self.rank)
         shape = self.region.size if self.region.start else self.region.shape
@@ -94,15 +93,6 @@ class Entry(NamedTuple):
                 raise FormatError(f"{self.path} is corrupt. Copy the tape's whole folder again.")
             values = values.reshape(-1).view(self.dtype).view(shape)
         return values if self.scale == 1 else values.to(torch.promote_types(values.dtype, torch.float32)) / self.scale
-
-
-def one_of_each(entries: Sequence[Entry], rank: int) -> list[Entry]:
-    """Of replicas, this rank's, or else the first."""
-    chosen: dict[Region, Entry] = {}
-    for entry in entries:
-        if entry.region not in chosen or entry.rank == rank:
-            chosen[entry.region] = entry
-    return list(chosen.values())
 
 
 def values_at(entries: Sequence[Entry], region: Region, rank: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from paritylab._core.errors import FormatError
+from paritylab._core import FormatError
 
 SUFFIX = ".parityrec"
 VERSION = 2

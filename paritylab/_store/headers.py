@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from paritylab._measure.snapshot import Facts
+from paritylab._measure import Facts
 
 Header = dict[str, Any]
 
 
 def joined_headers(first: Header, later: Header) -> Header:
-    """Of two turns of one step. Inputs stay the first's, since the later's may be outputs, as a GAN's fakes are."""
+    """One header for two sub-steps. The inputs are the first's, since later ones may be outputs, as in a GAN."""
     joined = first | {name: later[name] for name in ("groups", "owned", "numbers") if name in later}
     joined |= {name: later[name] for name in ("cut", "late", "left_loop") if name in later}
     if "loss" in later:

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paritylab._core.keys import Key, parsed_key
+from paritylab._core import Key, parsed_key
 from paritylab._core.trees import as_bytes
 from paritylab._measure.checksums import bit_sums, checksums, host_digest, is_summed
 from paritylab._measure.sketch import as_real, flat_start, host_sketch, is_small, sketches
@@ -22,7 +22,7 @@ UNSCALED = Later(1.0)
 
 
 class Stored(NamedTuple):
-    """One rank's piece, as it is read back."""
+    """One rank's shard, as it is read back."""
 
     rank: int
     region: Region
@@ -66,21 +66,21 @@ class Packer:
                 self._entries.append((key, region, digest, True, self.downloads.add(values, torch.clone), scale))
 
     def keep(self, wanted: Callable[[Key], bool]) -> "Packer":
-        """Returns one with the other tensors."""
+        """Keep the wanted tensors, and return a packer with the others."""
         rest = Packer()
         rest.downloads, rest._entries = self.downloads, [entry for entry in self._entries if not wanted(entry[0])]
         self._entries = [entry for entry in self._entries if wanted(entry[0])] if rest._entries else self._entries
         return rest
 
     def absorb(self, other: "Packer") -> set[str]:
-        """Returns the names of its tensors."""
+        """Take over the other packer's tensors, and return their names."""
         other.downloads.finish()
         self._entries += other._entries
         return {entry[0].name for entry in other._entries}
 
     @property
     def digests(self) -> dict[Key, int]:
-        """Once it has been packed."""
+        """The digest of each tensor. It is known only after `pack`."""
         return {entry[0]: _landed(entry[2]) for entry in self._entries}
 
     @staticmethod

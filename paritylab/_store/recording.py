@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core.errors import FormatError
-from paritylab._core.keys import GRADIENTS, LOSS, STATE, Key, Kind
-from paritylab._core.words import counted
-from paritylab._core.world import World
+from paritylab._core import GRADIENTS, LOSS, STATE, FormatError, Key, Kind, World, counted
+from paritylab._measure import Facts, Holding, Snapshot
+from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import is_small
-from paritylab._measure.snapshot import Facts, Holding, Snapshot, in_model_order
+from paritylab._measure.snapshot import in_model_order
 from paritylab._store import frames
 from paritylab._store.frames import FrameFile
 from paritylab._store.headers import facts_of, joined_headers
@@ -64,9 +63,7 @@ class Recording:
             found[header["rank"]] = file, header
         sizes = {header["world_size"] for _, header in found.values()}
         if len(sizes) > 1:
-            raise FormatError(
-                f"{self.name} mixes runs of {' and '.join(map(str, sizes))} ranks. Give one run's folder."
-            )
+            raise FormatError(f"{self.name} mixes runs of {' and '.join(map(str, sizes))} ranks. Give only one run.")
         self.ranks: int = sizes.pop()
         if missing := [str(rank) for rank in range(self.ranks) if rank not in found]:
             raise NotThereYet(
@@ -106,12 +103,12 @@ class Recording:
 
     @property
     def smooth(self) -> bool:
-        """Whether the first step had nothing that rounding can flip."""
+        """Whether the first step had no ReLU, top-k or other choice that rounding can change."""
         return all(header.get("smooth") is True for header in self._headers)
 
     @property
     def steps(self) -> int:
-        """The number that every rank finished."""
+        """The number of steps that every rank finished."""
         return min(file.finished_steps for file in self._files)
 
     @property
@@ -186,9 +183,7 @@ class Recording:
 
     @property
     def ties(self) -> dict[str, str]:
-        return {
-            self.rename(alias): self.rename(name) for header in self._headers for alias, name in header["ties"].items()
-        }
+        return {self.rename(new): self.rename(old) for header in self._headers for new, old in header["ties"].items()}
 
     @property
     def owners(self) -> dict[int, list[str]]:
@@ -196,10 +191,8 @@ class Recording:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the parameters."""
-        return {
-            key.name: stored[0].region.shape for key, stored in self._frame(0)[0].items() if key.kind is Kind.PARAMETER
-        }
+        """The whole shape of each parameter."""
+        return {key.name: own[0].region.shape for key, own in self._frame(0)[0].items() if key.kind is Kind.PARAMETER}
 
     def state_before(self, step: int) -> Snapshot:
         return self._snapshot(step)[0].part(*STATE)
@@ -228,16 +221,9 @@ class Recording:
 
 def summed_sketches(stored: list[Stored]) -> dict[int, Tensor]:
     """The sketch of the whole, which is the sum of its regions'. Where replicas disagree, one for each rank."""
-    first: dict[object, Stored] = {}
-    for each in stored:
-        first.setdefault(each.region, each)
-
-    def with_own(own: Stored) -> Tensor:
-        terms = [each.values for each in (first | {own.region: own}).values()]
-        return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)
-
-    agree = all(each.digest == first[each.region].digest for each in stored)
-    return {each.rank: with_own(each) for each in (stored[:1] if agree else stored)}
+    agree = len({(each.region, each.digest) for each in stored}) == len(one_of_each(stored))
+    terms = {own.rank: [s.values for s in one_of_each(stored, own.rank)] for own in stored[: 1 if agree else None]}
+    return {rank: own[0] if len(own) == 1 else torch.stack(own).sum(0) for rank, own in terms.items()}
 
 
 def _with_entries(rank: int, header: dict[str, Any], data: memoryview) -> tuple[dict[str, Any], list[Any]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from paritylab._core.errors import FormatError
+from paritylab._core import FormatError
 
 
 def _checksum(path: Path) -> str:

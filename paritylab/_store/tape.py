@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paritylab._core.errors import FormatError
-from paritylab._core.keys import STATE, Key
-from paritylab._core.words import counted
-from paritylab._measure.trace import Trace
+from paritylab._core import STATE, FormatError, Key, counted
+from paritylab._measure import Trace
 from paritylab._store import entries, frames, sealing, traces
 from paritylab._store.entries import Entry
 from paritylab._store.headers import Header
@@ -76,17 +74,14 @@ class _Index:
 class TapedSubStep:
     headers: list[Header]
     start: Entries
-    """Of the networks and optimizers that came into view, as they were before it."""
+    """The state of networks and optimizers that were first seen in this sub-step, as it was beforehand."""
     tensors: Entries
     files: list[Path]
 
     def traces(self) -> list[Trace]:
-        return [
-            trace
-            for header, file in zip(self.headers, self.files)
-            if (stored := header.get("traces"))
-            for trace in traces.decoded(stored["passes"], entries.read_tensor(file, stored["place"]))
-        ]
+        stored = [(own, file) for header, file in zip(self.headers, self.files) if (own := header.get("traces"))]
+        passes = (traces.decoded(own["passes"], entries.read_tensor(file, own["place"])) for own, file in stored)
+        return list(itertools.chain.from_iterable(passes))
 
 
 class Tape:
@@ -150,7 +145,7 @@ class Tape:
 
     @property
     def steps(self) -> int:
-        """The number that every rank finished. If steps take several turns, a tape that broke off may lack some."""
+        """How many steps every rank finished. The last of a tape that broke off may be incomplete, and is left out."""
         steps = self._indexes[0].steps[: self.substeps]
         open_ended = len(set(steps)) < len(steps) and self.end not in (STOPPED, FINISHED)
         return len(set(steps)) - open_ended
@@ -185,7 +180,7 @@ class Tape:
         return substep
 
     def before(self, number: int) -> Entries:
-        """The state with which a turn began."""
+        """The state with which a sub-step began."""
         earlier = self.substep(number - 1).tensors if number else {}
         return {key: own for key, own in earlier.items() if key.kind in STATE} | self.substep(number).start
 

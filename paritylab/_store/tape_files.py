@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core.keys import Key
+from paritylab._core import Key
 from paritylab._measure.checksums import device_checksums, host_digest
 from paritylab._measure.sketch import sketches
 from paritylab._state import Shard
@@ -82,7 +82,7 @@ class TapeFiles:
         return entry._replace(form=SKETCH, place=self.small(sketches([shard])[0]))
 
     def finish_substep(self, line: dict[str, Any]) -> None:
-        """The line comes last, so a turn that is listed is all there."""
+        """The line comes last, so a sub-step that is listed is complete."""
         self._save(self._small, entries.shared_file(self._folder, self._rank, self.substeps))
         self._small, self.substeps = {}, self.substeps + 1
         self.append(line)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paritylab._measure.trace import Trace
+from paritylab._measure import Trace
 
 _SERIES = ("outputs", "recomputed", "gradients", "inputs")
 

@@ -8,15 +8,14 @@ import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from paritylab._core.errors import FormatError
-from paritylab._core.words import counted
+from paritylab._core import FormatError, counted
 from paritylab._store import frames
 from paritylab._store.recording import Folders, NotThereYet, Recording
 
 _MARKER = ".to-be-replaced"
 _POLL_SECONDS = 0.3
 _QUIET_SECONDS = 5
-"""A pause shorter than this is not worth a word."""
+"""A shorter pause in a recording's growth is not reported."""
 
 
 @contextlib.contextmanager
@@ -61,7 +60,7 @@ class Held:
 class Waiter:
     def __init__(self) -> None:
         self.waiting = ""
-        """For what, in words."""
+        """What is being waited for, as a sentence."""
         self._stopped = threading.Event()
         self._held: dict[str, Held] = {}
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from markupsafe import Markup
 
-from paritylab._result import Outcome
-from paritylab._result.finding import Finding
-from paritylab._result.log import Series
+from paritylab._result import Finding, Outcome, Series
 from paritylab._views import palette, svg
 from paritylab._views.grid import Grid, View, layer_grid, tensor_at
 from paritylab._views.svg import Panel, element, text
@@ -48,7 +46,7 @@ class Overview:
         return row if 0 <= row < len(self.grid.labels) else None
 
     def step_at(self, x: float) -> int:
-        """The nearest that is shown."""
+        """The nearest step that is shown."""
         panel = self.heatmap
         return panel.first_step + min(max(int((x - panel.left) / panel.width * panel.steps), 0), panel.steps - 1)
 
@@ -58,7 +56,7 @@ class Overview:
 
 
 def loss_series(result: Outcome, grid: Grid | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of all steps, or of those that `grid` shows."""
+    """The loss curves, over all steps or over those that `grid` shows."""
     rows = np.array([(row["step"], row["reference"], row["candidate"]) for row in result._log.losses], dtype=float)
     rows = rows.reshape(-1, 3)
     if grid:
@@ -67,7 +65,7 @@ def loss_series(result: Outcome, grid: Grid | None = None) -> tuple[np.ndarray, 
 
 
 def _loss_panels(result: Outcome, earlier: Mapping[str, Outcome], grid: Grid, room: Room) -> tuple[list[Markup], float]:
-    """And where they end."""
+    """The panels for the losses and their gap, and the height at which they end."""
     steps, reference, candidate = loss_series(result, grid)
     others = {colour: loss_series(other, grid) for colour, other in zip(palette.OVERLAYS, earlier.values())}
     entries = [("reference", palette.REFERENCE, "none"), ("candidate", palette.CANDIDATE, "5 4")]
@@ -100,7 +98,7 @@ def _loss_panels(result: Outcome, earlier: Mapping[str, Outcome], grid: Grid, ro
 
 
 def _shortened(name: str, length: int) -> str:
-    """Its end, and the number of its layer, which is all that tells it from its namesakes."""
+    """The end of a long name, with the number of its layer, which tells it from the same tensor of other layers."""
     if len(name) <= length:
         return name
     layer = re.search(r"\.(\d+)\.", name)
@@ -122,7 +120,7 @@ def _row_labels(grid: Grid, panel: Panel) -> list[Markup]:
 
 
 def _colour_key(grid: Grid, y: float, width: int) -> tuple[list[Markup], float]:
-    """Only the marks that occur. And the last line's height."""
+    """The colour key, with only the marks that occur, and the height of its last line."""
     low, high = grid.range()
     x = 0.0 if width < 600 else width * 0.2
     ramp = palette.coloured(np.logspace(low, high, 64)[None], low, high)

@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from paritylab._core.errors import ParityError
-from paritylab._result import Outcome
-from paritylab._result.finding import Finding
+from paritylab._core import ParityError
+from paritylab._result import Finding, Outcome
 from paritylab._views import charts, palette, tensor_charts
 from paritylab._views.grid import View, history_of, key_of_first, layer_grid, values_of
 

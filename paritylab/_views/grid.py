@@ -6,18 +6,11 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import Kind
-from paritylab._result import Outcome
-from paritylab._result.log import Series
+from paritylab._core import Kind, ParityError
+from paritylab._result import Outcome, Series
 
-PHASES = {
-    "parameter": "parameters",
-    "gradient": "gradients",
-    "optimizer": "optimizer state",
-    "buffer": "buffers",
-    "tracked": "tracked tensors",
-}
+PHASES = {"parameter": "parameters", "gradient": "gradients", "optimizer": "optimizer state"}
+PHASES |= {"buffer": "buffers", "tracked": "tracked tensors"}
 VALUES = {"drift": "relative drift", "floor": "error / noise floor"}
 _STARTED = ("parameter", "buffer", "tracked")
 """The phases whose tensors have a starting value."""
@@ -63,7 +56,7 @@ class Grid:
     steps: int
     steps_per_column: int
     row_of: np.ndarray
-    """For each of the log's keys; -1 where it is not shown."""
+    """The row of each of the log's keys, or -1 where it is not shown."""
     starts: dict[int, Series]
     """By row: a starting value that departed, which shows in the first column."""
 
@@ -72,7 +65,7 @@ class Grid:
         return f"{PHASES[self.view.phase].capitalize()}: {value_label(self.view.value, self.fixed)}"
 
     def range(self) -> tuple[float, float]:
-        """Of the colour scale, in powers of ten."""
+        """The range of the colour scale, in powers of ten."""
         if self.view.value == "floor":
             return (-3, 0) if self.fixed else (-2, 1)
         shown = self.values[np.isfinite(self.values) & (self.values > 0)]
@@ -81,7 +74,7 @@ class Grid:
         return max(min(low, high - 2), high - 10), high
 
     def row_showing(self, keys: list[Series], key: Series | None) -> int:
-        """-1 if none does. `keys` are the log's."""
+        """The row that shows this tensor, or -1 if none does. `keys` are the log's."""
         among = (row for row, start in self.starts.items() if start == key)
         return next(among, int(self.row_of[keys.index(key)]) if key in keys else -1)
 

@@ -1,12 +1,10 @@
 """A located fault, as text and as HTML."""
 
-import functools
 import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paritylab._core.site import Line, Place
-from paritylab._core.words import listed
+from paritylab._core import Line, Place, listed
 from paritylab._views import report
 
 _CONTEXT = 3
@@ -58,9 +56,7 @@ def _named(line: Line, sources: Mapping[str, Source]) -> str:
 def _excerpt(place: Place, sources: Mapping[str, Source]) -> list[Row]:
     if not place.stack or not (lines := sources[(own := place.stack[0]).file].lines):
         return []
-    near = [
-        line.number for line in place.suspects if line.file == own.file and abs(line.number - own.number) <= _FARTHEST
-    ]
+    near = [at.number for at in place.suspects if at.file == own.file and abs(at.number - own.number) <= _FARTHEST]
     first, last = max(min([own.number - _CONTEXT, *near]), 1), min(max([own.number + _CONTEXT, *near]), len(lines))
     texts = textwrap.dedent("".join(lines[first - 1 : last])).splitlines()
     mark = lambda number: ">" if number == own.number else "?" if number in near else " "
@@ -83,14 +79,8 @@ def _remarks(place: Place, sources: Mapping[str, Source], shown: list[Row]) -> l
 
 def as_text(place: Place, sources: Mapping[str, Source]) -> str:
     rows = _excerpt(place, sources)
-    fill = functools.partial(
-        textwrap.fill,
-        width=110,
-        initial_indent="  ",
-        subsequent_indent="    ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(110, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    fill = wrapper.fill
     lines = [headline(place), fill(place.cause), *(f"  {_named(line, sources)}" for line in place.stack[:1])]
     lines += [f"  {row.mark} {row.number:>4}  {row.text}".rstrip() for row in rows]
     return "\n".join([*lines, *map(fill, _remarks(place, sources, rows))])

@@ -9,9 +9,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from paritylab._core.words import counted
-from paritylab._result import Outcome
-from paritylab._result.log import Series
+from paritylab._core import counted
+from paritylab._result import Outcome, Series
 from paritylab._views import charts, tensor_charts, text
 from paritylab._views.grid import PHASES, View, default_view, key_of_first, phases_of, value_label, values_of
 

@@ -112,7 +112,7 @@ class Panel:
         return self.top + self.height * (1 - np.clip(share, 0, 1))
 
     def fit(self, *series: np.ndarray) -> bool:
-        """Whether there was anything to fit."""
+        """Fit the axis to these values. Returns whether there were any."""
         values = np.concatenate([[], *series])
         self.zero_at_bottom = self.log and bool((values == 0).any())
         values = values[np.isfinite(values) & ((values > 0) | (not self.log))]
@@ -187,9 +187,7 @@ def legend(left: float, y: float, entries: list[tuple[str, str, str]], width: in
         if x + 20 + 6.4 * len(label) > width:
             x, y = left, y + 16
         swatch = {"x1": float(x), "x2": x + 16.0, "y1": y - 4.0, "y2": y - 4.0}
-        parts += [
-            element("line", stroke=colour, stroke_width=2, stroke_dasharray=dashes, **swatch),
-            text(x + 20, y, label),
-        ]
+        parts.append(element("line", stroke=colour, stroke_width=2, stroke_dasharray=dashes, **swatch))
+        parts.append(text(x + 20, y, label))
         x += 32 + 6.4 * len(label)
     return parts, y

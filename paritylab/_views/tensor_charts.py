@@ -3,9 +3,7 @@
 import numpy as np
 from markupsafe import Markup
 
-from paritylab._result import Outcome
-from paritylab._result.finding import Finding
-from paritylab._result.log import Series
+from paritylab._result import Finding, Outcome, Series
 from paritylab._views import palette, svg
 from paritylab._views.grid import history_of, step_span
 from paritylab._views.svg import Panel, element, text
@@ -32,9 +30,7 @@ def history(result: Outcome, key: Series, step: int, width: int, steps: tuple[in
     parts += [panel.frame(), *panel.step_axis()]
     if panel.fit(*(series[name] for name, _, _ in lines)):
         parts += panel.value_axis()
-        parts += [
-            panel.line(series["step"], series[name], colour, stroke_dasharray=dashes) for name, colour, dashes in lines
-        ]
+        parts += [panel.line(series["step"], series[n], colour, stroke_dasharray=dashes) for n, colour, dashes in lines]
     else:
         parts.append(panel.remark("Nothing to draw" if series["departed"].any() else "No error at any step"))
     departed = np.flatnonzero(series["departed"])

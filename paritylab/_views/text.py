@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paritylab._core import Kind
 from paritylab._core.files import write_whole
-from paritylab._core.keys import Kind
 from paritylab._judge.policy import ALL_NOISE
-from paritylab._result import Outcome
-from paritylab._result.log import Series
-from paritylab._result.tolerance import Tolerance, fixed_limits
+from paritylab._result import Outcome, Series, Tolerance
+from paritylab._result.tolerance import fixed_limits
 
 
 class Worst(NamedTuple):

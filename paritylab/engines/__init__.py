@@ -1,6 +1,6 @@
 """The wrappers that a recipe can train under, and the base classes for writing another."""
 
-from paritylab._core.options import option
+from paritylab._core import option
 from paritylab.engines.base import DistributedEngine, Engine, Setup, Wrapped
 from paritylab.engines.ddp import DDP
 from paritylab.engines.deepspeed import DeepSpeed
@@ -14,20 +14,6 @@ from paritylab.engines.tensor_parallel import TensorParallel
 from paritylab.engines.zero import ZeRO
 
 __all__ = [
-    "DDP",
-    "FSDP1",
-    "FSDP2",
-    "DeepSpeed",
-    "DistributedEngine",
-    "Engine",
-    "FairScaleFSDP",
-    "FairScaleOSS",
-    "FairScaleOffload",
-    "FairScaleShardedDDP",
-    "Plain",
-    "Setup",
-    "TensorParallel",
-    "Wrapped",
-    "ZeRO",
-    "option",
-]
+    "DDP", "FSDP1", "FSDP2", "DeepSpeed", "DistributedEngine", "Engine", "FairScaleFSDP", "FairScaleOSS",
+    "FairScaleOffload", "FairScaleShardedDDP", "Plain", "Setup", "TensorParallel", "Wrapped", "ZeRO", "option",
+]  # fmt: skip

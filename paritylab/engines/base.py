@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paritylab._core.errors import RecipeError, check_installed
-from paritylab._core.options import option, validate_options
+from paritylab._core import RecipeError, option, validate_options
+from paritylab._core.errors import check_installed
 from paritylab._state import StateReader
 from paritylab.engines import checkpoints, scalers
 
@@ -161,7 +161,7 @@ class Engine:
 
     @property
     def reporting_ranks(self) -> tuple[int, ...]:
-        """For each part of the batch in turn, the first rank that gets it. That rank speaks for the part."""
+        """For each share of the batch in order, the first rank that gets it. That rank reports its loss."""
         parts = [self.data_rank(rank) for rank in range(self.ranks)]
         if set(parts) != set(range(self.data_ranks)):
             raise RecipeError(

@@ -2,7 +2,7 @@
 
 import re
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab.engines.base import DistributedEngine, Engine
 
 

@@ -11,9 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paritylab._core.torch_private import own_parameters
-from paritylab._state import StateReader
-from paritylab._state.names import OUTSIDE, is_a
-from paritylab._state.shards import shard_of
+from paritylab._state import StateReader, is_a, shard_of
+from paritylab._state.names import OUTSIDE
 
 _FILE = "checkpoint.pt"
 

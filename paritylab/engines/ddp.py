@@ -6,7 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from paritylab._core.options import HalfFormat, option
+from paritylab._core import option
+from paritylab._core.options import HalfFormat
 from paritylab.engines.base import DistributedEngine, Setup, Wrapped
 
 

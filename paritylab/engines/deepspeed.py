@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paritylab._core.errors import RecipeError, require
-from paritylab._core.options import DTYPES, option
-from paritylab._core.patching import patched
+from paritylab._core import DTYPES, RecipeError, map_tensors, option, patched
+from paritylab._core.errors import require
 from paritylab._core.precision import autocast
-from paritylab._core.trees import map_tensors
-from paritylab._state.optimizers import OptimizerList, held_by, needs_closure
+from paritylab._state import held_by
+from paritylab._state.optimizers import OptimizerList, needs_closure
 from paritylab.engines import deepspeed_config
 from paritylab.engines.base import DistributedEngine, Setup, Wrapped
 from paritylab.engines.deepspeed_config import Config, format_at, lookup

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab.engines.base import Setup
 
 Config = dict[str, Any]

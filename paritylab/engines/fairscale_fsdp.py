@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import DTYPES, HalfFormat, option
-from paritylab._core.patching import patched
+from paritylab._core import DTYPES, RecipeError, option, patched
+from paritylab._core.options import HalfFormat
 from paritylab._core.precision import autocast
 from paritylab._core.torch_private import BatchNormBase
 from paritylab.engines import stand_in

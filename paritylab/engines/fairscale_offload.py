@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import option
+from paritylab._core import RecipeError, option
 from paritylab._core.precision import autocast
 from paritylab.engines import stand_in
 from paritylab.engines.base import Engine, Setup, Wrapped

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import option
-from paritylab._state.optimizers import OptimizerList, map_members, members_of
+from paritylab._core import RecipeError, option
+from paritylab._state import members_of
+from paritylab._state.optimizers import OptimizerList, map_members
 from paritylab.engines.base import DistributedEngine, Setup, ShardedGradients, Wrapped
 from paritylab.engines.fairscale_import import fairscale_module
 from paritylab.engines.zero import ShardedOptimizerWrapped, constructor_arguments

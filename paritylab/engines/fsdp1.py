@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import DTYPES, HalfFormat, ReduceFormat, option
-from paritylab._state.optimizers import members_of
+from paritylab._core import DTYPES, RecipeError, option
+from paritylab._core.options import HalfFormat, ReduceFormat
+from paritylab._state import members_of
 from paritylab.engines import checkpoints, stand_in
 from paritylab.engines.base import DistributedEngine, Setup, ShardedGradients, Wrapped
 from paritylab.engines.fsdp2 import UNITS_HELP, StateDictWrapped

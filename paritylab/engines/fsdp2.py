@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import DTYPES, HalfFormat, ReduceFormat, option
+from paritylab._core import DTYPES, RecipeError, option
+from paritylab._core.options import HalfFormat, ReduceFormat
 from paritylab.engines import checkpoints, meshes
 from paritylab.engines.base import DistributedEngine, Setup, ShardedGradients, Wrapped
 from paritylab.engines.modules import shard_units

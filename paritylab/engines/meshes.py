@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab._core.torch_private import silence_redistribution_advice
 from paritylab.engines.modules import matching
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 
 
 def _outermost(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:

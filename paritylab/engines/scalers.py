@@ -6,8 +6,7 @@ import torch
 import torch.distributed as dist
 
 from paritylab._core.torch_private import ChoosesGradients
-from paritylab._state.optimizers import held_by
-from paritylab._state.shards import shard_of
+from paritylab._state import held_by, shard_of
 
 
 class _ScaleOnHost:

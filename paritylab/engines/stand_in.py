@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from paritylab._core.patching import patched
+from paritylab._core import patched
 
 LABEL = "ran on CPU with a stand-in for CUDA: its arithmetic and collectives were real, device copies were not."
 

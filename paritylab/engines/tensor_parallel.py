@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import option
+from paritylab._core import RecipeError, option
 from paritylab.engines import meshes
 from paritylab.engines.base import DistributedEngine, Setup, ShardedGradients, Wrapped
 from paritylab.engines.fsdp2 import StateDictWrapped

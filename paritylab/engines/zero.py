@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from paritylab._core.options import option
-from paritylab._state.optimizers import map_members, members_of
+from paritylab._core import option
+from paritylab._state import members_of
+from paritylab._state.optimizers import map_members
 from paritylab.engines.base import Setup, Wrapped
 from paritylab.engines.ddp import DDP, NoSyncWrapped
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab.recipe import Recipe
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab.engines import DDP, FSDP2, FairScaleOffload, Plain, ZeRO
 from paritylab.examples.origins import noting_origin
 from paritylab.recipe import Hooks, Recipe, Resume
@@ -88,13 +88,8 @@ def _several_forwards() -> Investigation:
     return Investigation("Do several forward passes survive checkpointing under FSDP?", reference, candidate, 6)
 
 
-INVESTIGATIONS = {
-    "offload": _offload,
-    "TF32": _tf32,
-    "optimizer state": _optimizer_state,
-    "empty shards": _empty_shards,
-    "several forwards": _several_forwards,
-}
+INVESTIGATIONS = {"offload": _offload, "TF32": _tf32, "optimizer state": _optimizer_state}
+INVESTIGATIONS |= {"empty shards": _empty_shards, "several forwards": _several_forwards}
 
 
 @noting_origin

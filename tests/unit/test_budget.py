@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from paritylab._launch.budget import leaders_share, needed_bytes
+from paritylab._launch.budget import needed_bytes, share_of_rank_0
 from paritylab.engines import DDP, FSDP2
 from paritylab.examples import mlp
 
@@ -11,7 +11,7 @@ from paritylab.examples import mlp
     [("0000", 1, 1), ("0000", 4, 1), ("0123", 1, 1), ("0123", 4, 0.25), ("0101", 4, 0.5), ("0101", 2, 0.5)],
 )
 def test_ranks_that_share_a_gpu_share_its_memory(devices, reference_ranks, share):
-    assert leaders_share(1000.0, [f"cuda:{index}" for index in devices], reference_ranks) == 1000 * share
+    assert share_of_rank_0(1000.0, [f"cuda:{index}" for index in devices], reference_ranks) == 1000 * share
 
 
 def test_replicas_and_the_free_run_cost_memory_and_shards_and_frozen_weights_less():

@@ -10,18 +10,14 @@ from torch import Tensor
 from paritylab._backends.in_process import attributes, writing
 from paritylab._backends.in_process.recipe_side import LoopState, RecipeSide
 from paritylab._backends.in_process.trainer import Trainer
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind, Shared, muted, on_every_rank
 from paritylab._core.memory import LARGE
-from paritylab._core.orders import Shared, on_every_rank
-from paritylab._core.patching import muted
 from paritylab._core.perturbation import WithoutHalfCasts, perturb
+from paritylab._core.torch_private import is_view
 from paritylab._judge.rules.state import Settings
-from paritylab._measure.derived import sketched
-from paritylab._measure.snapshot import Facts, Snapshot
-from paritylab._state import Shard
-from paritylab._state.keyed import Shards, cloned, read_buffers, read_gradients, read_parameters, read_state
+from paritylab._measure import Facts, Snapshot, sketched
+from paritylab._state import Shard, Shards, cloned, read_buffers, read_gradients, read_parameters, read_state, shard_of
 from paritylab._state.optimizers import takes_closure
-from paritylab._state.shards import shard_of
 
 
 class Anchor(Shared):
@@ -30,14 +26,14 @@ class Anchor(Shared):
     The optimizer's state lies in its own optimizer, and the rest in `origin` and `loop`.
     """
 
-    def __init__(self, side: RecipeSide, leads: bool) -> None:
-        """It `leads` where there is no free-running reference, and then steps its scheduler itself."""
+    def __init__(self, side: RecipeSide, is_only_reference: bool) -> None:
+        """With `is_only_reference` there is no free-running reference, so the anchor steps its own scheduler."""
         super().__init__(side.world)
-        self.side, self._leads = side, leads
+        self.side, self._is_only_reference = side, is_only_reference
         self.start: Shards = {}
         """This rank's parameters, buffers and tracked tensors."""
         self.origin = Snapshot.of(self.world, {})
-        """The same, of all ranks."""
+        """The tensors of `start`, from all ranks."""
         self.loop = LoopState({}, {})
         self.earlier: Shards = {}
         """The parameters of one step further back, which show stale casts."""
@@ -64,11 +60,11 @@ class Anchor(Shared):
         return self.trainer is not None and takes_closure(self.trainer.wrapped.optimizer)
 
     def may_sleep(self) -> bool:
-        """Whether it can miss steps and lose nothing, because all that a step changes is state that it copies."""
+        """Whether the anchor can skip steps, because all that a step changes is state that it copies anyway."""
         assert self.trainer is not None
         hooks, reader = self.side.recipe.hooks, self.trainer.wrapped.reader
         hooked = hooks.after_backward or hooks.after_step or hooks.zero_grad
-        return not (self._leads or hooked or self._unheld() or takes_closure(reader.optimizer))
+        return not (self._is_only_reference or hooked or self._unheld() or takes_closure(reader.optimizer))
 
     def _unheld(self) -> set[str]:
         """Parameters that get gradients, which no optimizer uses or clears."""
@@ -124,12 +120,9 @@ class Anchor(Shared):
             own = read_parameters(trainer.wrapped.reader)
             reusable = self.earlier if with_history else self.start
             self.earlier = {key: self.start[key] for key in own if key in self.start and with_history}
-            self.start = {
-                key: reusable[key]
-                if key in reusable and reusable[key].region == at
-                else Shard(values.detach().clone(memory_format=torch.contiguous_format), at)
-                for key, (values, at) in own.items()
-            }
+            fits = {key for key, shard in own.items() if key in reusable and reusable[key].region == shard.region}
+            new = lambda shard: Shard(shard.values.detach().clone(memory_format=torch.contiguous_format), shard.region)
+            self.start = {key: reusable[key] if key in fits else new(shard) for key, shard in own.items()}
             if free_running and (loop := free_running.loop_state()):
                 loop.restore(trainer)
         for _, sources in self._delivered(state, state.keys(Kind.PARAMETER)):
@@ -147,7 +140,7 @@ class Anchor(Shared):
         self.after_forward, self.holds_forward = None, False
 
     def load(self, trainer: Trainer, sources: writing.Sources, loop: LoopState) -> None:
-        """Put a trainer, this one's or another copy, where the step began."""
+        """Put the anchor's trainer, or another copy of the model, into the state in which the step began."""
         if trainer is self.trainer:
             self.note_edits()
         loop.restore(trainer)
@@ -212,7 +205,7 @@ class Anchor(Shared):
                     writing.write_settings(reader, settings)
                 if not overflowed:
                     trainer.step_optimizer(step, None)
-                if self._leads and trainer.scheduler:
+                if self._is_only_reference and trainer.scheduler:
                     trainer.scheduler.step()
                 trainer.call_on_stream("after_step", step, trainer.microbatches[-1].number)
                 shards = trainer.state()
@@ -235,9 +228,7 @@ class Anchor(Shared):
         with self._leaving_no_trace(state):
             if trainer := self.trainer:
                 reader = trainer.wrapped.reader
-                widened = perturbation and all(
-                    shard.values.element_size() > 2 for shard in read_parameters(reader).values()
-                )
+                widened = perturbation and all(values.itemsize > 2 for values, _ in read_parameters(reader).values())
                 with trainer.running(), WithoutHalfCasts() if widened else contextlib.nullcontext():
                     writing.write_parameters(reader, writing.single(self.start))
                     gradients = [shard_of(s.holder.grad).values for s in reader.slots() if s.holder.grad is not None]
@@ -288,3 +279,7 @@ class Anchor(Shared):
 
 def _fills_its_storage(tensor: Tensor) -> bool:
     return not tensor.is_sparse and tensor.untyped_storage().size() == tensor.numel() * tensor.element_size()
+
+
+def owns_storage(tensor: Tensor) -> bool:
+    return not is_view(tensor) and _fills_its_storage(tensor)

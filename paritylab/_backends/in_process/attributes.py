@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from paritylab._backends.in_process.writing import Sources
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._core.torch_private import is_view
 from paritylab._measure.assembly import joined
-from paritylab._state import Region, Shard, StateReader
-from paritylab._state.keyed import Shards
+from paritylab._state import Region, Shard, Shards, StateReader
 
 Attributes = dict[tuple[str, str], Any]
 """By module and attribute. A value is a number, a tensor, or a container of them; or else `...`."""
@@ -24,7 +23,7 @@ _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _NUMBERS = (int, float, bool, type(None))
 _FILLED_LATER = (list, dict, deque)
 _DEEPEST = 6
-"""Containers can hold themselves."""
+"""The search stops at this depth, since a container can hold itself."""
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -34,7 +33,7 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 def _members(value: Any) -> dict[Any, Any] | None:
-    """Those of a container that `_refilled` can make again."""
+    """The members of a container that `_refilled` can rebuild. None for any other value."""
     kind = type(value)
     if kind in (tuple, list, deque) or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return dict(enumerate(value))
@@ -42,7 +41,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
         return value
     is_record = kind is SimpleNamespace or (dataclasses.is_dataclass(kind) and not isinstance(value, (nn.Module, dict)))
     fields = getattr(value, "__dict__", {}) if is_record else {}
-    return fields if any(type(field) is Tensor for field in fields.values()) else None  # else a shared configuration
+    return fields if any(type(field) is Tensor for field in fields.values()) else None  # else it is a configuration
 
 
 def _refilled(container: Any, members: dict[Any, Any]) -> Any:
@@ -89,11 +88,8 @@ def map_attributes(attributes: Attributes, change: Callable[[Key, Tensor], Any])
     changed = dict(attributes)
     for (module, name), value in attributes.items():
         if value is not ... and type(value) not in _NUMBERS:
-            changed[module, name] = _mapped(
-                value,
-                lambda tensor, path: change(Key(Kind.ATTRIBUTE, module, path), tensor),  # noqa: B023
-                name,
-            )
+            with_key = lambda tensor, path: change(Key(Kind.ATTRIBUTE, module, path), tensor)  # noqa: B023
+            changed[module, name] = _mapped(value, with_key, name)
     return changed
 
 
@@ -131,7 +127,6 @@ def restore(reader: StateReader, attributes: Attributes) -> None:
     for (name, key), value in map_attributes(attributes, lambda _, tensor: tensor.clone()).items():
         own = vars(modules[name]) if name in modules else None
         if own is not None and value is not ... and (key in own or not hasattr(modules[name], key)):
-            stays_empty = (
-                type(value) in _FILLED_LATER and not value and type(own.get(key)) is type(value) and not own[key]
-            )
+            is_empty = type(value) in _FILLED_LATER and not value
+            stays_empty = is_empty and type(own.get(key)) is type(value) and not own[key]
             own[key] = own[key] if stays_empty else value  # somebody else may hold the container too

@@ -14,14 +14,9 @@ from paritylab._backends.in_process.reruns import Reruns
 from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Start
 from paritylab._compare.state import StepContext
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import CARRIED, STATE, Key, Kind
-from paritylab._judge import policy
-from paritylab._judge.terms import Terms
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping, Variation
-from paritylab._measure.derived import sketched
-from paritylab._measure.measuring import Meter
-from paritylab._measure.snapshot import Snapshot
+from paritylab._core import CARRIED, STATE, Gaps, Key, Kind
+from paritylab._judge import Terms, policy
+from paritylab._measure import AnchoredPass, AnchoredUpdate, Clipping, Meter, Snapshot, Variation, sketched
 
 _FIRST_SCALE, _SCALE_STEP, _SCALES = 2.0**16, 16, 5
 """An anchored pass that overflows in fp16 is tried again at smaller loss scales, down to 1."""
@@ -50,7 +45,7 @@ class RecipeBackend:
         self._adopt(candidate.state, terms, self._free_running, self._attributes_that(True, terms))
 
     def _attributes_that(self, agree: bool, terms: Terms) -> list[Key]:
-        """The anchor takes those that agree. If the sides split the batch differently, none can be compared."""
+        """The anchor takes only attributes that agree. If the sides split the batch differently, none is compared."""
         return [key for key, agrees in self._attributes.items() if agrees == agree and terms.same_split]
 
     def _adopt(self, state: Snapshot, terms: Terms, free_running: RecipeSide | None, attributes: list[Key]) -> None:
@@ -161,9 +156,8 @@ class RecipeBackend:
         self, context: StepContext, keys: list[Key], perturbation: float
     ) -> Iterator[tuple[Gaps, np.ndarray]]:
         """They are twins of one further update, since the anchor no longer has the state that this one began with."""
-        trial = functools.partial(
-            self._anchor.trial_update, context.candidate, context.terms.same_optimizer, context.step
-        )
+        same_optimizer = context.terms.same_optimizer
+        trial = functools.partial(self._anchor.trial_update, context.candidate, same_optimizer, context.step)
         before, plain = sketched(context.candidate, (Kind.OPTIMIZER, Kind.PARAMETER)), trial(0.0, 0)
         keys = [key for key in keys if key in plain and key in before]
         change = self._meter(plain, before, keys).distance

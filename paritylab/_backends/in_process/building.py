@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from paritylab._backends.in_process.materialising import materialise
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError, World, map_tensors
 from paritylab._core.torch_private import NormBase
-from paritylab._core.trees import map_tensors
-from paritylab._core.world import World
 from paritylab.engines import Engine
 from paritylab.engines.modules import matching
 from paritylab.engines.recompute import recompute
@@ -43,7 +41,7 @@ def prepare(model: nn.Module, recipe: Recipe, engine: Engine, world: World) -> n
 
 
 def _compile(module: nn.Module, backend: str) -> None:
-    """In place, so that names stay. The compiler never starts at torch's own code, such as nn.Sequential's."""
+    """Compile in place, so that names stay. The compiler never starts at torch's own code, such as nn.Sequential's."""
     module.compile(backend=backend)
     own = module.forward
     if "forward" in vars(module) or not inspect.ismethod(own) or not own.__module__.startswith("torch."):

@@ -1,29 +1,27 @@
 """A ported candidate, seen through the user's `convert` under the reference's names and layouts."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paritylab._compare.side import Side, Start, parameter_shapes
-from paritylab._core.errors import RecipeError
-from paritylab._core.keys import GRADIENTS, Key, Kind
-from paritylab._core.orders import on_every_rank
-from paritylab._core.words import listed
-from paritylab._judge.terms import Declared
+from paritylab._core import GRADIENTS, Key, Kind, RecipeError, listed, on_every_rank
+from paritylab._judge import Declared
 from paritylab._launch.settings import Convert
+from paritylab._measure import Facts, Holding, Snapshot
 from paritylab._measure.assembly import Whole
-from paritylab._measure.snapshot import Facts, Holding, Snapshot, layout_on_rank_0
+from paritylab._measure.snapshot import layout_on_rank_0
 
 _WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
 
 
 @on_every_rank
-def _on_leader(source: Snapshot, layout: dict[Key, list[Holding]], facts: Facts) -> Snapshot:
-    """A reading for the leader to fill."""
+def _on_rank_0(source: Snapshot, layout: dict[Key, list[Holding]], facts: Facts) -> Snapshot:
+    """An empty snapshot with this layout, for rank 0 to fill."""
     snapshot = Snapshot(source.world, layout, {}, facts)
     snapshot.own_traces = source.own_traces
     return snapshot
@@ -37,7 +35,7 @@ class Converter:
         self._wanted = {key.name for key in reference.state.keys(*_WEIGHTS)}
         self.shapes = {key.name: state.shape(key) for key in state.keys(*_WEIGHTS)}
         self.parameters = {key.name for key in state.keys(Kind.PARAMETER)}
-        # Marks at random, so that no sum or product of one is another.
+        # Each tensor is filled with a random mark, so that no sum or product of marks equals another mark.
         draws = torch.rand(len(self.shapes), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
         names = dict(zip((draws + torch.arange(1, len(draws) + 1)).float().tolist(), self.shapes))
         self.sources: dict[str, list[str]] = {}
@@ -84,7 +82,7 @@ class Converter:
 
 
 class ConvertedSide:
-    """Its tensors are whole, and lie on the leader."""
+    """The candidate under the reference's names. Its tensors are whole, and lie on rank 0."""
 
     def __init__(self, inner: Side, convert: Convert, reference: Start) -> None:
         self._inner, self._start = inner, inner.start()
@@ -100,11 +98,7 @@ class ConvertedSide:
         own, sources = self._start, self.converter.sources
         owners = {rank: list(self.converter.made_from(set(names))) for rank, names in own.owners.items()}
         # An alias that the converter fills from a tensor of its own is a tie that the candidate lacks.
-        ties = {
-            alias: name
-            for alias, name in self._reference.ties.items()
-            if sources.get(alias) in (None, sources.get(name))
-        }
+        ties = {new: old for new, old in self._reference.ties.items() if sources.get(new) in (None, sources.get(old))}
         self._aliases = set(ties)
         state = self.converted(own.state)
         return Start(state, ties, owners, parameter_shapes(state), own.module_kinds)
@@ -123,7 +117,7 @@ class ConvertedSide:
         return self._inner.unread() + [f"The elements of {listed(trimmed)} that `convert` leaves out."] * bool(trimmed)
 
     def _group(self, snapshot: Snapshot, key: Key) -> tuple[Kind, str] | None:
-        """Tensors of one group are converted together. Those of none keep their values."""
+        """Tensors of one group are converted together. A tensor without a group keeps its values."""
         like_its_parameter = snapshot.shape(key) == self.converter.shapes.get(key.name)
         if key.kind in _WEIGHTS:
             return Kind.PARAMETER, ""
@@ -133,9 +127,7 @@ class ConvertedSide:
         moved: dict[Key, dict[int, Tensor]] = {}
         names = [name for name in self.converter.made_from(wholes) if name not in self._aliases]
         for rank in sorted({rank for whole in wholes.values() for rank in whole.replicas} or {0}):
-            converted = self.converter.apply(
-                {name: whole.replicas.get(rank, whole.values) for name, whole in wholes.items()}
-            )
+            converted = self.converter.apply({name: w.replicas.get(rank, w.values) for name, w in wholes.items()})
             for name in names:
                 own = Kind.PARAMETER if self.converter.sources[name][0] in self.converter.parameters else Kind.BUFFER
                 key = Key(self._kinds.get(name, own), name) if kind is Kind.PARAMETER else Key(kind, name, entry)
@@ -152,21 +144,14 @@ class ConvertedSide:
             elif key.kind is not Kind.OPTIMIZER:
                 tensors[key] = versions
             elif not whole.values.dim():  # a counter; factored state has no place in the other layout
-                tensors |= {
-                    key._replace(name=name): versions
-                    for name in self.converter.made_from({key.name})
-                    if name not in self._aliases
-                }
+                names = [name for name in self.converter.made_from({key.name}) if name not in self._aliases]
+                tensors |= {key._replace(name=name): versions for name in names}
         for (kind, entry), wholes in groups.items():
             tensors |= self._moved(kind, entry, wholes)
         settings = {
             name: snapshot.facts.settings[own]
             for name, own in self.converter.made_from(snapshot.facts.settings).items()
         }
-        converted = _on_leader(
-            snapshot, layout_on_rank_0(tensors), dataclasses.replace(snapshot.facts, settings=settings)
-        )
-        converted.values.update(
-            {(key, rank): each for key, versions in tensors.items() for rank, each in versions.items()}
-        )
+        converted = _on_rank_0(snapshot, layout_on_rank_0(tensors), replace(snapshot.facts, settings=settings))
+        converted.values.update({(key, rank): each for key, own in tensors.items() for rank, each in own.items()})
         return converted

@@ -1,4 +1,4 @@
-"""Fetching each step's batch once, and cutting it into weighted parts."""
+"""Fetching each step's batch once, and cutting it into weighted microbatches."""
 
 import math
 from collections.abc import Iterator
@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError, Shared, World, on_every_rank
 from paritylab._core.global_state import RandomStream
-from paritylab._core.orders import Shared, on_every_rank
 from paritylab._core.trees import copied, share_of_rows, split_rows
-from paritylab._core.world import World
 from paritylab.recipe import Recipe
 
 _HOST = torch.device("cpu")
@@ -42,7 +40,7 @@ class Feed:
 
 
 class Batches(Shared):
-    """The step's batch for each side. The leader fetches it, and every rank gets it."""
+    """The step's batch for each side. Rank 0 fetches it, and every rank gets it."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
@@ -66,7 +64,7 @@ class Microbatch(NamedTuple):
     batch: Any
     items: float
     total: float
-    """The part's loss enters the whole batch's with the weight items / total."""
+    """The microbatch's loss enters the whole batch's with the weight items / total."""
 
 
 def cut(recipe: Recipe, batch: Any, microbatches: int) -> list[Microbatch]:

@@ -2,11 +2,11 @@ from typing import Any
 
 from torch import Tensor
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 
 
 class HookContext:
-    """The `run` that a hook gets. Tensors are this rank's own parts, and editing them in place changes the run."""
+    """The `run` that a hook gets. Tensors are this rank's own shards, and editing them in place changes the run."""
 
     def __init__(self, trainer: Any, step: int) -> None:
         self.step = step

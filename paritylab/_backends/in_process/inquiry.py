@@ -9,8 +9,8 @@ from paritylab._backends.in_process.converted import ConvertedSide, Converter
 from paritylab._backends.in_process.recipe_side import RecipeSide
 from paritylab._backends.in_process.reruns import Reruns
 from paritylab._compare.loop import ComparisonLoop
-from paritylab._core.errors import ParityError
-from paritylab._measure.snapshot import Snapshot
+from paritylab._core import ParityError
+from paritylab._measure import Snapshot
 
 
 @dataclass

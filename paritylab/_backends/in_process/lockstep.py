@@ -22,21 +22,17 @@ from paritylab._compare.loop import Comparator, ComparisonLoop
 from paritylab._compare.side import Side, Start
 from paritylab._compare.starts import check_shapes
 from paritylab._compare.state import ComparisonState
+from paritylab._core import EPSILON, Kind, RecipeError, World, coarsest, listed, on_every_rank
 from paritylab._core.environment import hardware
-from paritylab._core.errors import RecipeError
-from paritylab._core.formats import EPSILON, coarsest
-from paritylab._core.keys import Kind
 from paritylab._core.memory import spare_memory
-from paritylab._core.orders import dismiss, follow, on_every_rank
+from paritylab._core.orders import dismiss, follow
 from paritylab._core.perturbation import perturb
-from paritylab._core.words import listed
-from paritylab._core.world import World
-from paritylab._judge.reasons import Reason
+from paritylab._judge import Reason
 from paritylab._launch.budget import check_fits, needed_bytes
 from paritylab._launch.job import SIDES, Answered, Event, Job, Ready, Stepped
-from paritylab._measure.measuring import Meter
-from paritylab._result.log import Remarks
-from paritylab._state.names import wrapper_prefix
+from paritylab._measure import Meter
+from paritylab._result import Remarks
+from paritylab._state import wrapper_prefix
 from paritylab.recipe import Recipe
 
 UNANCHORED = (
@@ -56,7 +52,7 @@ def _new_anchor(
         side.finish_building(reference.prefix)
         side.stored = reference.stored
     candidate.traced = True
-    return Reruns(Anchor(side, leads=not drift), candidate, same_layout, same_code)
+    return Reruns(Anchor(side, is_only_reference=not drift), candidate, same_layout, same_code)
 
 
 def _at_precision(precision: str, recipe: Recipe) -> Recipe:
@@ -80,11 +76,8 @@ class Lockstep:
         arguments = SIDES[0], job.recipes[SIDES[0]], self.batches
         self.reference = RecipeSide(*arguments)
         if job.reference_steps is not None:
-            self.reference = (
-                ReusedSide(*arguments, job.reference_steps)
-                if job.reference_steps
-                else KeptSide(*arguments, job.settings.steps)
-            )
+            kept = job.reference_steps
+            self.reference = ReusedSide(*arguments, kept) if kept else KeptSide(*arguments, job.settings.steps)
         self.candidate = RecipeSide(SIDES[1], job.recipes[SIDES[1]], self.batches)
         self._inquiry: Inquiry | None = pickle.loads(job.inquiry) if job.inquiry else None
         self._backend: RecipeBackend | None = None
@@ -102,13 +95,8 @@ class Lockstep:
     def _check_fits(self, model: nn.Module) -> None:
         spare_memory(model)
         if self.world.is_rank_0:
-            needed = needed_bytes(
-                model,
-                self.reference.recipe,
-                self.candidate.recipe,
-                self.job.settings.drift,
-                self.job.convert is not None,
-            )
+            recipes = self.reference.recipe, self.candidate.recipe
+            needed = needed_bytes(model, *recipes, self.job.settings.drift, self.job.convert is not None)
             check_fits(needed, self.world, self.job.placement, self.reference.engine.ranks)
             self._estimate = needed
 
@@ -128,11 +116,8 @@ class Lockstep:
     def _reason_not_to_anchor(self, candidate: Start, reference: Start) -> str:
         if fixed := [engine for engine in self.reference.recipe.engines if not engine.writable]:
             return f"the state of {type(fixed[0]).__name__} cannot be written (Plain and DDP can serve as references)"
-        return (
-            "the candidate lacks some of the reference's parameters"
-            if reference.shapes.keys() - candidate.shapes.keys()
-            else ""
-        )
+        lacking = reference.shapes.keys() - candidate.shapes.keys()
+        return "the candidate lacks some of the reference's parameters" if lacking else ""
 
     def _take_same_start(self, candidate: Start, reference: Start, remarks: Remarks) -> Start:
         def unequal_buffers(start: Start) -> set[str]:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab._core.torch_private import RESET_PARAMETERS
 
 _UNWRITTEN_BYTE = 0xA5
 
 
 def materialise(model: nn.Module) -> None:
-    """On the host and before any wrapping, so that one seed gives one start under every engine.
+    """This runs on the host and before any wrapping, so that one seed gives one start under every engine.
 
     As in a constructor, layers take their defaults first and the model's own initialisation follows.
     Tensors that already have values keep them.
@@ -89,7 +89,7 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _initialise(module: nn.Module) -> None:
-    """The outermost initialisers only, since each answers for all inside it."""
+    """Call only the outermost initialisers, since each covers all the modules inside it."""
     if whole := _method(module, "init_weights", "_init_weights"):
         whole()
     elif each := _method(module, "_init_weights", arguments=1):  # written for `self.apply`

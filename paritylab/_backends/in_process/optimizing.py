@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from paritylab._core.errors import RecipeError
-from paritylab._core.words import counted
-from paritylab._state.optimizers import OptimizerList, held_by, members_of
+from paritylab._core import RecipeError, counted
+from paritylab._state import held_by, members_of
+from paritylab._state.optimizers import OptimizerList
 from paritylab.recipe import Recipe
 
 
@@ -30,9 +30,7 @@ def build_optimizer(recipe: Recipe, model: Any) -> Optimizer:
     built: Any = recipe.optimizer(model)
     members = built if isinstance(built, list | tuple) else [built]
     if not members or not all(hasattr(member, "param_groups") for member in members):
-        raise RecipeError(
-            f"The recipe's `optimizer` must return an optimizer or a list of them, but returned {built!r}."
-        )
+        raise RecipeError(f"The recipe's `optimizer` must return an optimizer or a list of them, but gave {built!r}.")
     owners: dict[int, int] = {}
     for index, member in enumerate(members):
         for parameter in held_by(member):
@@ -59,7 +57,5 @@ def build_scheduler(recipe: Recipe, optimizer: Optimizer) -> Any:
         )
     several = isinstance(built, list | tuple)
     if not all(scheduler is None or hasattr(scheduler, "step") for scheduler in (built if several else [built])):
-        raise RecipeError(
-            f"The recipe's `scheduler` must return a scheduler or a list of them, but returned {built!r}."
-        )
+        raise RecipeError(f"The recipe's `scheduler` must return a scheduler or a list of them, but gave {built!r}.")
     return SchedulerList(built) if several else built

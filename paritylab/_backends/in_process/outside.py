@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from paritylab._measure.checksums import checksums
-from paritylab._state.optimizers import held_by
-from paritylab._state.shards import shard_of
+from paritylab._state import held_by, shard_of
 
 _MOST_OBJECTS = 20_000
 _NOT_FOLLOWED = (type, types.ModuleType, types.BuiltinFunctionType, str, bytes, int, float)
 
 
 def _members(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Functions start a new path, since people know what they hold by its variable's name."""
+    """What an object refers to. A function's variables start a new path, since people know them by name."""
     if isinstance(value, types.FunctionType):
         code = value.__code__
         for name, cell in zip(code.co_freevars, value.__closure__ or ()):
@@ -59,19 +58,12 @@ def fingerprints(roots: Mapping[str, Any], compared: Collection[int], own: Colle
     return {path: checksums(tensors) for path, tensors in found.items()}
 
 
-@contextlib.contextmanager
-def noting_optimizers(stepped: list[Any]) -> Iterator[None]:
-    handle = register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(optimizer))
-    try:
-        yield
-    finally:
-        handle.remove()
+def noting_optimizers(stepped: list[Any]) -> Any:
+    """A context in which each optimizer that steps is added to the list."""
+    return register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(optimizer))
 
 
 def unread_optimizers(stepped: list[Any], compared: Collection[int]) -> frozenset[str]:
     """The classes of those that hold a tensor whose storage is not `compared`."""
-    return frozenset(
-        type(optimizer).__name__
-        for optimizer in stepped
-        if any(storage_of(held) and storage_of(held) not in compared for held in held_by(optimizer))
-    )
+    is_unread = lambda held: storage_of(held) and storage_of(held) not in compared
+    return frozenset(type(optimizer).__name__ for optimizer in stepped if any(map(is_unread, held_by(optimizer))))

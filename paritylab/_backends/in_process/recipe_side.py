@@ -14,17 +14,14 @@ from paritylab._backends.in_process.attributes import Attributes
 from paritylab._backends.in_process.feed import Batches
 from paritylab._backends.in_process.trainer import Streams, Trainer, group_size, storages
 from paritylab._compare.side import Start, parameter_shapes
-from paritylab._core.formats import coarsest
-from paritylab._core.keys import Key, Kind
-from paritylab._core.orders import Shared, on_every_rank
+from paritylab._core import Key, Kind, Shared, coarsest, on_every_rank
 from paritylab._core.torch_private import unsaved_buffers
 from paritylab._core.trees import row_digests
+from paritylab._judge import Declared
 from paritylab._judge.rules.inputs import OtherInput, other_batch
-from paritylab._judge.terms import Declared
+from paritylab._measure import Snapshot
 from paritylab._measure.derived import copied
-from paritylab._measure.snapshot import Snapshot
-from paritylab._state.keyed import read_parameters
-from paritylab._state.optimizers import members_of
+from paritylab._state import members_of, read_parameters
 from paritylab.recipe import Recipe
 
 Adjust = Callable[[nn.Module], None]
@@ -46,7 +43,7 @@ class LoopState(NamedTuple):
 
 
 class RecipeSide(Shared):
-    """Ranks beyond the engine's hold no trainer."""
+    """One side's recipe on all ranks. Ranks that its engine does not use hold no trainer."""
 
     def __init__(
         self, name: str, pickled: bytes, batches: Batches, change: Callable[[Recipe], Recipe] | None = None
@@ -60,17 +57,17 @@ class RecipeSide(Shared):
         self.trainer: Trainer | None = None
         self.traced = False
         self.before = LoopState({}, {})
-        """As the step under way began. Kept only while `traced`."""
+        """The loop state with which the current step began. It is kept only while `traced`."""
         self.make_tracer: Callable[[dict[str, nn.Module]], Any] | None = None
-        """Makes what stands in for a `Tracer`, when a fault is being located."""
+        """`locate()` sets this, to trace operators and not only modules."""
         self.surrounding: Callable[[Trainer], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        """Of each half of a step, likewise."""
+        """`locate()` sets this, to wrap each half of a step in a context that watches writes."""
         self.stored = "fp32"
         """The coarsest format of its parameters."""
         self._outside: dict[str, list[int]] = {}
 
     def _unpickled(self) -> Recipe:
-        """Shares no object with any other."""
+        """A fresh copy of the recipe, which shares no object with any other copy."""
         recipe = pickle.loads(self.pickled)
         return self._change(recipe) if self._change else recipe
 
@@ -90,7 +87,7 @@ class RecipeSide(Shared):
         return trainer
 
     def copy_of_trainer(self, label: str, step: int, adjust: Adjust = lambda model: None) -> Trainer | None:
-        """Likewise, with the hook run as it was for this side's own."""
+        """A further trainer, on which the after_wrap hook has run as it has on this side's own."""
         trainer = self.new_trainer(label, step, adjust)
         resume = self.recipe.resume
         after_wrap(trainer, resume.at if resume and resume.at <= step else 0)
@@ -153,17 +150,11 @@ class RecipeSide(Shared):
             if self.trainer:
                 reader = self.trainer.wrapped.reader
                 own = read_parameters(reader)
-                # As in a checkpoint. What the code derives, such as a table of frequencies, is to be compared.
-                derived = {
-                    Key(Kind.BUFFER, f"{name}.{buffer}".lstrip("."))
-                    for name, module in reader.modules().items()
-                    for buffer in unsaved_buffers(module)
-                }
-                fitting = {
-                    key: shards
-                    for key, shards in sources.items()
-                    if key not in derived and (key not in own or own[key].region.shape == source.shape(key))
-                }
+                # Buffers that a checkpoint leaves out, such as rotary frequencies, are not copied but compared.
+                unsaved = (f"{name}.{own}" for name, m in reader.modules().items() for own in unsaved_buffers(m))
+                left_out = {Key(Kind.BUFFER, name.lstrip(".")) for name in unsaved}
+                left_out |= {key for key in sources if key in own and own[key].region.shape != source.shape(key)}
+                fitting = {key: shards for key, shards in sources.items() if key not in left_out}
                 writing.write_parameters(reader, fitting)
                 writing.write_buffers(reader, fitting)
 
@@ -173,11 +164,9 @@ class RecipeSide(Shared):
         if trainer and self.traced:
             self.before = LoopState.of(trainer)
         with self.surrounding(trainer) if trainer else contextlib.nullcontext():
-            shards, facts = (
-                trainer.own_backward(step, self.batch, self.traced, self.make_tracer) if trainer else ({}, None)
-            )
+            outcome = trainer.own_backward(step, self.batch, self.traced, self.make_tracer) if trainer else ({}, None)
         self.world.report(self.name, step, "waiting")
-        snapshot = Snapshot.of(self.world, shards, facts)
+        snapshot = Snapshot.of(self.world, *outcome)
         snapshot.own_traces = trainer.traces if trainer else []
         return snapshot
 
@@ -193,24 +182,16 @@ class RecipeSide(Shared):
 
     @on_every_rank
     def microbatch_rows(self) -> list[dict[str, list[int]]]:
-        """Digests of the rows of each part of this step's batch."""
-        own = (
-            [row_digests(microbatch.batch) for microbatch in self.trainer.microbatches]
-            if self.trainer and self.trainer.speaks
-            else []
-        )
+        """Digests of the rows of each microbatch of this step."""
+        microbatches = self.trainer.microbatches if self.trainer and self.trainer.reports else []
+        own = [row_digests(microbatch.batch) for microbatch in microbatches]
         return [rows for of_rank in self.world.gather(own) for rows in of_rank]
 
     def all_streams(self, streams: Streams) -> Streams:
-        """Each part's stream from the rank that speaks for that part. All ranks call it."""
+        """Each microbatch's random stream, from the rank that reports that microbatch. All ranks call it."""
         gathered, count = self.world.gather(streams), self.recipe.microbatches
-        speakers = enumerate(self.engine.reporting_ranks)
-        return {
-            microbatch: s
-            for share, rank in speakers
-            for microbatch, s in gathered[rank].items()
-            if microbatch // count == share
-        }
+        reporters = enumerate(self.engine.reporting_ranks)
+        return {n: stream for share, rank in reporters for n, stream in gathered[rank].items() if n // count == share}
 
     def resumes_at(self, step: int) -> bool:
         return self.recipe.resume is not None and self.recipe.resume.at == step
@@ -260,17 +241,12 @@ class RecipeSide(Shared):
         wrapped, roots = trainer.wrapped, {"loss": trainer.recipe.loss, **vars(trainer.recipe.hooks)}
         optimizers = members_of(wrapped.optimizer)
         if optimizers == members_of(wrapped.reader.local_optimizer):  # sharding wrappers keep buckets of their own
-            roots |= {
-                f"optimizer.{n}": v
-                for o in optimizers
-                for n, v in vars(o).items()
-                if n not in ("state", "param_groups")
-            }
+            members = (item for optimizer in optimizers for item in vars(optimizer).items())
+            roots |= {f"optimizer.{name}": value for name, value in members if name not in ("state", "param_groups")}
         with trainer.running():
             compared = storages(trainer.state()) | storages(trainer.gradients())
-        return outside.fingerprints(
-            roots, compared, [*optimizers, *wrapped.module.modules(), *wrapped.module.parameters()]
-        )
+        own = [*optimizers, *wrapped.module.modules(), *wrapped.module.parameters()]
+        return outside.fingerprints(roots, compared, own)
 
     def unread(self) -> list[str]:
         changed = [path for path, digests in self._fingerprints().items() if self._outside.get(path) != digests]

@@ -11,28 +11,31 @@ import torch
 from torch import Tensor
 
 from paritylab._backends.in_process import attributes, writing
-from paritylab._backends.in_process.anchor import Anchor
+from paritylab._backends.in_process.anchor import Anchor, owns_storage
 from paritylab._backends.in_process.building import cast, floats_as
 from paritylab._backends.in_process.feed import Microbatch, cut
 from paritylab._backends.in_process.recipe_side import LoopState, RecipeSide, other_input
 from paritylab._backends.in_process.trainer import Trainer
-from paritylab._core.errors import RecipeError, is_out_of_memory
-from paritylab._core.formats import EPSILON, coarsest
+from paritylab._core import (
+    DTYPES,
+    EPSILON,
+    Kind,
+    RecipeError,
+    Shared,
+    coarsest,
+    format_of,
+    muted,
+    on_every_rank,
+)
+from paritylab._core.errors import is_out_of_memory
 from paritylab._core.global_state import RandomStream
-from paritylab._core.keys import CARRIED, Kind
-from paritylab._core.options import DTYPES
-from paritylab._core.orders import Shared, on_every_rank
-from paritylab._core.patching import muted
 from paritylab._core.perturbation import jitter_factor, perturb
-from paritylab._core.precision import format_of, set_tf32
-from paritylab._core.torch_private import TorchDispatchMode, is_view
+from paritylab._core.precision import set_tf32
+from paritylab._core.torch_private import TorchDispatchMode
 from paritylab._core.trees import row_count, take_rows
 from paritylab._judge.rules.inputs import OtherInput
-from paritylab._measure.anchored import Variation
-from paritylab._measure.snapshot import Facts, Snapshot
-from paritylab._measure.trace import ROOT, Tracer
-from paritylab._state import Shard
-from paritylab._state.keyed import Shards, cloned
+from paritylab._measure import ROOT, Facts, Snapshot, Tracer, Variation
+from paritylab._state import Shard, Shards, cloned
 from paritylab.engines import Plain
 from paritylab.recipe import Hooks, Recipe
 
@@ -51,17 +54,15 @@ class _RefusingCoarser(TorchDispatchMode):
         output = func(*args, **(kwargs or {}))
         if isinstance(output, Tensor):
             switches: Any = torch.backends
-            tf32 = output.is_cuda and "tf32" in (
-                switches.cuda.matmul.fp32_precision,
-                switches.cudnn.conv.fp32_precision,
-            )
+            levels = switches.cuda.matmul.fp32_precision, switches.cudnn.conv.fp32_precision
+            tf32 = output.is_cuda and "tf32" in levels
             if EPSILON[coarsest("tf32" if tf32 else "fp64", format_of(output.dtype))] > self._unit:
                 raise RecipeError("It computes in a format that was not declared.")
         return output
 
 
 def _bare(reference: Recipe, candidate: Recipe) -> Recipe:
-    """The candidate's model and loss, run in one process on the reference's parts of the batch."""
+    """The candidate's model and loss, run in one process on the reference's microbatches."""
     microbatches = reference.engine.data_ranks * reference.microbatches
     plain: dict[str, Any] = {"engine": Plain(), "hooks": Hooks(), "resume": None, "compile": None, "checkpoint": ()}
     shared = {name: getattr(reference, name) for name in ("split", "loss_weight", "clip_norm")}
@@ -72,7 +73,7 @@ class Reruns(Shared):
     """Implements `Experiments`."""
 
     def __init__(self, anchor: Anchor, candidate: RecipeSide, same_layout: bool, same_code: bool) -> None:
-        """Without the `same_layout` of tensors, the candidate's model cannot take the anchor's state."""
+        """Unless both sides have the `same_layout` of tensors, the candidate's model cannot take the anchor's state."""
         super().__init__(anchor.world)
         self.anchor, self.reference, self.candidate = anchor, anchor.side, candidate
         self._same_layout, self.other_code = same_layout, same_layout and not same_code
@@ -91,7 +92,7 @@ class Reruns(Shared):
 
     @on_every_rank
     def forget_copies(self, of_reference: bool) -> None:
-        """Those of the candidate serve one step; those of the reference, until it resumes."""
+        """Copies of the candidate's model serve for one step, and copies of the reference's until it resumes."""
         stale = [self.candidate, self.reference] if of_reference else [self.candidate]
         self._copies = {copy: trainer for copy, trainer in self._copies.items() if copy[0] not in stale}
 
@@ -144,7 +145,7 @@ class Reruns(Shared):
                 if trainer := self._trainer(copy):
                     outcome = self._run(trainer, variation, weights, precision, sources, loop, is_base)
             except Exception as error:
-                # The anchored pass must work in some form. And other ranks may be waiting for this one.
+                # The anchored pass cannot be left out. Nor can a rank give up alone, while others wait for it.
                 if (is_base and weights is None) or (is_out_of_memory(error) and (is_base or side.engine.ranks > 1)):
                     raise
                 failed, self.out_of_memory = True, self.out_of_memory or is_out_of_memory(error)
@@ -162,7 +163,7 @@ class Reruns(Shared):
         return self._backward(variation, is_base) if is_base else None
 
     def _rebuild_anchor(self) -> None:
-        """A wrapper is in no state to go on after a failed pass. The optimizer's state moves to a new one."""
+        """A wrapper such as DDP cannot go on after a failed pass, so the optimizer's state moves to a new trainer."""
         old, side = self.anchor.trainer, self.reference
         if side.engine == Plain():
             return
@@ -225,9 +226,7 @@ class Reruns(Shared):
             sources = {**sources, **stale}
         self.anchor.load(trainer, sources, loop)
         if variation.perturbation:
-            perturb(
-                [slot.value.values for slot in trainer.wrapped.reader.slots()], variation.perturbation, variation.seed
-            )
+            perturb([s.value.values for s in trainer.wrapped.reader.slots()], variation.perturbation, variation.seed)
 
     def _run(
         self,
@@ -268,14 +267,10 @@ class Reruns(Shared):
             tracer = Tracer(reader.modules(), lambda: RandomStream.current(device)) if variation.trace else None
             tracer = self.reference.make_tracer(reader.modules()) if self.reference.make_tracer else tracer
             watched = variation.candidates_code and not variation.precision
-            with (
-                _RefusingCoarser(coarsest(precision, weights, self.reference.declared.compute))
-                if watched
-                else contextlib.nullcontext()
-            ):
-                facts = trainer.backward(
-                    step, microbatches, precision, scale, tracer if tracer and tracer.usable else None
-                )
+            declared = coarsest(precision, weights, self.reference.declared.compute)
+            with _RefusingCoarser(declared) if watched else contextlib.nullcontext():
+                usable = tracer if tracer and tracer.usable else None
+                facts = trainer.backward(step, microbatches, precision, scale, usable)
             _scale_gradients(trainer, late / scale)
             trainer.finish_backward(step)
             if self._clips:
@@ -293,12 +288,8 @@ class Reruns(Shared):
         anchor, own = self.anchor, self.anchor.trainer
         assert own is not None
         gradients = {slot.name: slot.holder.grad for slot in trainer.wrapped.reader.slots()}
-        anchor.sparse = {
-            name: each.coalesce() for name, each in gradients.items() if each is not None and each.is_sparse
-        }
-        carried = {
-            key: shard for key, shard in shards.items() if key.kind in CARRIED and key.kind is not Kind.ATTRIBUTE
-        }
+        anchor.sparse = {name: g.coalesce() for name, g in gradients.items() if g is not None and g.is_sparse}
+        carried = {key: shard for key, shard in shards.items() if key.kind in (Kind.BUFFER, Kind.TRACKED)}
         anchor.after_forward, anchor.holds_forward = (carried, LoopState.of(trainer)), trainer is own
         own.keep_loss(trainer.loss)
         facts.settings = own.wrapped.reader.settings()
@@ -332,9 +323,8 @@ class Reruns(Shared):
     def weighs_differently(self) -> bool:
         count, batch = self.candidate.declared.total_microbatches, self.reference.batches.reference
         weights = lambda side: [(each.items, each.total) for each in cut(side.recipe, batch, count)]
-        return count == self.reference.declared.total_microbatches and weights(self.reference) != weights(
-            self.candidate
-        )
+        same_count = count == self.reference.declared.total_microbatches
+        return same_count and weights(self.reference) != weights(self.candidate)
 
 
 def _scaler_at(trainer: Trainer, scale: float) -> Any:
@@ -351,10 +341,6 @@ def _scale_gradients(trainer: Trainer, factor: float) -> None:
 def _detached(trainer: Trainer, scale: float) -> Shards:
     """Gradients that the next pass will not overwrite, as it does the buckets of some wrappers."""
     return {
-        key: Shard(values.float() / scale if scale != 1 else values if _owns_storage(values) else values.clone(), at)
+        key: Shard(values.float() / scale if scale != 1 else values if owns_storage(values) else values.clone(), at)
         for key, (values, at) in trainer.gradients().items()
     }
-
-
-def _owns_storage(tensor: Tensor) -> bool:
-    return not is_view(tensor) and tensor.untyped_storage().size() == tensor.numel() * tensor.element_size()

@@ -5,14 +5,14 @@ from typing import Any
 
 from paritylab._backends.in_process.feed import Batches
 from paritylab._backends.in_process.recipe_side import LoopState, RecipeSide
-from paritylab._core.orders import on_every_rank
-from paritylab._measure.snapshot import Snapshot
+from paritylab._core import on_every_rank
+from paritylab._measure import Snapshot
 
 _MOST_BYTES = 200 * 2**20
 
 
 class KeptSide(RecipeSide):
-    """Trains, and leaves each step in `kept`, if all of them would fit."""
+    """A reference that trains and pickles each step into `kept`, provided that all its steps fit in memory."""
 
     def __init__(self, name: str, pickled: bytes, batches: Batches, steps: int) -> None:
         super().__init__(name, pickled, batches)
@@ -42,7 +42,7 @@ class KeptSide(RecipeSide):
 
 
 class ReusedSide(RecipeSide):
-    """Is built, for its start, but takes its steps from a `KeptSide`'s."""
+    """A reference that is built only to give its start. Its steps are those that a `KeptSide` has kept."""
 
     def __init__(self, name: str, pickled: bytes, batches: Batches, steps: list[bytes]) -> None:
         super().__init__(name, pickled, batches)

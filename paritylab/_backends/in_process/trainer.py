@@ -16,26 +16,31 @@ from paritylab._backends.in_process.feed import Microbatch, cut
 from paritylab._backends.in_process.hook_context import HookContext
 from paritylab._backends.in_process.model_view import ModelView
 from paritylab._backends.in_process.optimizing import build_optimizer, build_scheduler
-from paritylab._core.errors import RecipeError
+from paritylab._core import LOSS, Key, Kind, RecipeError, World, format_of, muted, patched
 from paritylab._core.global_state import RandomStream, Switches
-from paritylab._core.keys import LOSS, Key, Kind
-from paritylab._core.patching import muted, patched
-from paritylab._core.precision import autocast, format_of, matmul_precision, set_tf32
+from paritylab._core.precision import autocast, matmul_precision, set_tf32
 from paritylab._core.torch_private import has_unscaled, version_of
 from paritylab._core.trees import copied
-from paritylab._core.world import World
+from paritylab._measure import Facts, Trace, Tracer
 from paritylab._measure.batching import Pending
-from paritylab._measure.snapshot import Facts
-from paritylab._measure.trace import Trace, Tracer
-from paritylab._state import Region, Shard
-from paritylab._state.keyed import Shards, cloned, read_buffers, read_gradients, read_state
-from paritylab._state.optimizers import held_by, members_of, takes_closure
-from paritylab._state.shards import shard_of
+from paritylab._state import (
+    Region,
+    Shard,
+    Shards,
+    cloned,
+    held_by,
+    members_of,
+    read_buffers,
+    read_gradients,
+    read_state,
+    shard_of,
+)
+from paritylab._state.optimizers import takes_closure
 from paritylab.engines import DistributedEngine, Engine, Setup, Wrapped
 from paritylab.recipe import Recipe
 
 Streams = dict[int, RandomStream]
-"""By part of the batch. Runs that split a batch alike therefore draw the same dropout masks."""
+"""A random stream for each microbatch. Runs that split a batch alike therefore draw the same dropout masks."""
 
 
 def group_size(engine: Engine) -> int | None:
@@ -56,10 +61,10 @@ class Trainer:
         self.recipe, self.engine, self.world, self.side = recipe, engine, world, side
         self.traces: list[Trace] = []
         self.microbatches: list[Microbatch] = []
-        self.speaks = world.rank in engine.reporting_ranks
-        """Of the ranks that get the same part of the batch, one reports its loss and traces."""
+        self.reports = world.rank in engine.reporting_ranks
+        """Of the ranks that get the same rows, as under tensor parallelism, only one reports the loss and traces."""
         self.gradient_order: dict[str, int] | None = None
-        """Noted in the first backward pass, unless it has been set."""
+        """The order in which gradients arrive. It is noted in the first backward pass, unless it has been set."""
         self.has_stepped = False
         self._switches = Switches()
         world.report(side, step, "init")
@@ -94,7 +99,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The process as this run alone would see it."""
+        """Give the process this side's own process group and global switches, as if it ran alone."""
         voice = contextlib.nullcontext() if self.side in ("reference", "candidate") else muted()
         with self.world.narrowed(group_size(self.engine)), self._switches.applied():  # noqa: SIM117
             with self.engine.environment(self.world.device), voice:
@@ -146,11 +151,8 @@ class Trainer:
             (before := self.stream(microbatch.number)).install(device)
             trace = Trace(microbatch.number)
             tracing = tracer.tracing(trace, ranks * scale * loss_scale) if tracer else contextlib.nullcontext()
-            with (
-                self.wrapped.microbatch(last=microbatch is microbatches[-1]),
-                tracing,
-                matmul_precision(precision, device),
-            ):
+            is_last = microbatch is microbatches[-1]
+            with self.wrapped.microbatch(last=is_last), tracing, matmul_precision(precision, device):
                 self.world.report(self.side, step, "forward")
                 with autocast(precision, device):
                     loss = _checked_loss(self.recipe.loss(self.model, copied(microbatch.batch, device)))
@@ -163,17 +165,13 @@ class Trainer:
                     self.wrapped.backward(self.scaler.scale(weighted) if self.scaler else weighted)
             self.streams[microbatch.number] = RandomStream.current(device)
             used_random |= self.streams[microbatch.number] != before
-            if microbatch.items:  # a part of nothing but padding has no loss
+            if microbatch.items:  # a microbatch of nothing but padding has no loss
                 terms.append(shard_of(loss).values.double() * (microbatch.items / microbatch.total))
-                self.traces += [trace] if tracer and self.speaks else []
+                self.traces += [trace] if tracer and self.reports else []
         self.wrapped.after_last_backward()
         self.loss = sum(terms[1:], terms[0]) if terms else torch.zeros((), dtype=torch.float64)
-        return Facts(
-            used_random=used_random,
-            loss_scale=loss_scale,
-            loss_format=format_of(loss.dtype) or "fp32",
-            may_overflow=self.scaler is not None or loss_scale != 1,
-        )
+        loss_format, may_overflow = format_of(loss.dtype) or "fp32", self.scaler is not None or loss_scale != 1
+        return Facts(used_random=used_random, loss_scale=loss_scale, loss_format=loss_format, may_overflow=may_overflow)
 
     @contextlib.contextmanager
     def _noting_gradient_order(self) -> Iterator[None]:
@@ -198,23 +196,20 @@ class Trainer:
             self.scaler.unscale_(self.wrapped.optimizer)
 
     def keep_loss(self, loss: Tensor) -> None:
-        """As this step's own. It reaches the host with the next measurement."""
+        """Keep this as the step's loss. It reaches the host with the next measurement."""
         self.own_loss, self._pending_loss = loss, Pending(loss)
 
     def loss_on_host(self) -> float | None:
-        return float(self._pending_loss.get()) if self.speaks else None
+        return float(self._pending_loss.get()) if self.reports else None
 
     def loss_shard(self) -> Shards:
         term = self.engine.data_rank(self.world.rank) if self.engine.data_ranks > 1 else None
-        return {LOSS: Shard(self.loss, Region((), summand_of=term))} if self.speaks else {}
+        return {LOSS: Shard(self.loss, Region((), summand_of=term))} if self.reports else {}
 
     def gradients(self, kind: Kind = Kind.GRADIENT) -> Shards:
-        """Nearest the loss first, and without any loss scale that the library keeps on them until it steps."""
-        shards, scale, order = (
-            read_gradients(self.wrapped.reader, kind),
-            self.wrapped.loss_scale(),
-            self.gradient_order or {},
-        )
+        """The gradients, nearest the loss first, and without any loss scale that the library keeps on them."""
+        shards, scale = read_gradients(self.wrapped.reader, kind), self.wrapped.loss_scale()
+        order = self.gradient_order or {}
         # Without a known order, the last defined comes first.
         keys = sorted(reversed(shards), key=lambda key: order.get(key.name, math.inf))
         return {
@@ -245,7 +240,7 @@ class Trainer:
         return read_state(reader) | attributes.shards(attributes.current(reader)) | self.tracked()
 
     def clip(self) -> bool:
-        """Whether there are now clipped gradients to read."""
+        """Clip, if the recipe does. Returns whether there are now clipped gradients to read."""
         if self.recipe.clip_norm is not None:
             self.wrapped.clip(self.recipe.clip_norm)
         return self.recipe.clip_norm is not None and not self.wrapped.clips_inside_step
@@ -258,17 +253,14 @@ class Trainer:
         optimizer = self.wrapped.optimizer
         # A scaler refuses closures, and a library that steps its own way would not pass one on.
         offered = takes_closure(optimizer) and scaler is None and type(self.wrapped).step is Wrapped.step
-        with (
-            patched(optimizer, "step", functools.partial(optimizer.step, self._closure(step, stale)))
-            if offered
-            else contextlib.nullcontext()
-        ):
+        with_closure = functools.partial(optimizer.step, self._closure(step, stale)) if offered else None
+        with patched(optimizer, "step", with_closure) if offered else contextlib.nullcontext():
             self.wrapped.step(scaler)
         self.streams[last] = RandomStream.current(self.world.device)
         self.has_stepped = True
 
     def _closure(self, step: int, stale: bool) -> Callable[[], Tensor]:
-        """Gives the whole batch's loss and gradients. Those at hand serve for as long as nothing has changed."""
+        """The closure for `optimizer.step`. It recomputes the loss and gradients only once the weights have changed."""
 
         def versions() -> list[tuple[int, int | None]]:
             held = held_by(self.wrapped.optimizer)
@@ -285,7 +277,7 @@ class Trainer:
                 self.finish_backward(step)
                 self.clip()
                 loss = self.loss
-            total = loss * self.speaks
+            total = loss * self.reports
             if self.engine.ranks > 1:
                 dist.all_reduce(total)  # the ranks' line searches must agree
             return total
@@ -293,7 +285,7 @@ class Trainer:
         return closure
 
     def own_backward(self, step: int, batch: Any, traced: bool, make_tracer: Any = None) -> tuple[Shards, Facts]:
-        """The first half of the recipe's own step."""
+        """The first half of the recipe's step: the forward and backward passes, and clipping."""
         reader = self.wrapped.reader
         with self.running():
             self.world.report(self.side, step, "input")
@@ -316,7 +308,7 @@ class Trainer:
             return self.loss_shard() | gradients | self.carried(), facts
 
     def own_update(self, step: int) -> tuple[Shards, Facts]:
-        """The second half."""
+        """The second half of the recipe's step: the optimizer, the scheduler and the after_step hook."""
         stepped: list[Any] = []
         with self.running(), outside.noting_optimizers(stepped):
             self.step_optimizer(step, self.scaler)
@@ -327,11 +319,7 @@ class Trainer:
             self.call_on_stream("after_step", step, self.microbatches[-1].number)
             state = self.state()
             lowered = self.scaler is not None and self.scaler.get_scale() < self._scale_before
-            own = {
-                id(member)
-                for layer in (self.wrapped.optimizer, self.wrapped.reader.local_optimizer)
-                for member in members_of(layer)
-            }
+            own = set(map(id, (*members_of(self.wrapped.optimizer), *members_of(self.wrapped.reader.local_optimizer))))
             others = [optimizer for optimizer in stepped if id(optimizer) not in own and self.recipe.hooks.after_step]
             return state, Facts(
                 loss=self.loss_on_host(),
@@ -354,7 +342,5 @@ def _checked_loss(loss: Any) -> Tensor:
             "Reduce it with .mean() or .sum(), or return the output's .loss."
         )
     if not loss.requires_grad:
-        raise RecipeError(
-            "The loss does not depend on any trainable parameter. Look for .detach(), .item() or no_grad."
-        )
+        raise RecipeError("The loss does not depend on any trainable parameter. Look for detach, item or no_grad.")
     return loss.reshape(()) if loss.dim() else loss

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind
 from paritylab._core.torch_private import own_buffers
 from paritylab._measure.assembly import joined
-from paritylab._state import Shard, StateReader
-from paritylab._state.shards import shard_of
+from paritylab._state import Shard, StateReader, shard_of
 
 Sources = Mapping[Key, Sequence[Shard]]
-"""For each tensor, pieces that cover what this rank holds of it."""
+"""For each tensor, shards that cover what this rank holds of it."""
 
 
 def single(shards: Mapping[Key, Shard]) -> Sources:
@@ -90,7 +89,7 @@ def write_settings(reader: StateReader, settings: dict[str, dict[str, Any]]) -> 
 
 
 class OptimizerWriter:
-    """For the parameters that this rank updates."""
+    """Reads and writes the optimizer's entries for the parameters that this rank updates."""
 
     def __init__(self, reader: StateReader, number_entries: frozenset[str], sparse: Mapping[str, Tensor]) -> None:
         self._state, self._numbers, self._sparse = reader.local_optimizer.state, number_entries, sparse
@@ -98,11 +97,8 @@ class OptimizerWriter:
         self._held = {s.name: (s.holder, groups[id(s.holder)]) for s in reader.slots() if id(s.holder) in groups}
 
     def entries(self) -> dict[Key, Any]:
-        return {
-            Key(Kind.OPTIMIZER, name, entry): value
-            for name, (holder, _) in self._held.items()
-            for entry, value in self._state.get(holder, {}).items()
-        }
+        states = {name: self._state.get(holder, {}) for name, (holder, _) in self._held.items()}
+        return {Key(Kind.OPTIMIZER, name, entry): value for name in states for entry, value in states[name].items()}
 
     def put(self, key: Key, value: Any) -> None:
         if key.name in self._held:

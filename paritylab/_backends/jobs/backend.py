@@ -14,18 +14,17 @@ from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
 from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Start
 from paritylab._compare.state import StepContext
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import GRADIENTS, STATE, Key, Kind
+from paritylab._core import GRADIENTS, STATE, Gaps, Key, Kind
 from paritylab._instrument.taping.plan import Rounding
+from paritylab._judge import Terms
 from paritylab._judge.rules.backward import overflowed
 from paritylab._judge.rules.inputs import same_split
 from paritylab._judge.state_floors import unanchored_changes
-from paritylab._judge.terms import Terms
 from paritylab._launch.commands import Launcher
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
-from paritylab._measure.anchored import AnchoredPass, AnchoredUpdate, Clipping, JobNotes, Variation
-from paritylab._measure.snapshot import Snapshot
+from paritylab._measure import AnchoredPass, AnchoredUpdate, Clipping, Snapshot, Variation
+from paritylab._measure.anchored import JobNotes
 from paritylab._store.entries import SAME, WHOLE
 from paritylab._store.headers import remember_rows
 from paritylab._store.tape import Entries
@@ -40,14 +39,14 @@ class TwinJobs:
         self.failure = ""
 
     def _horizon(self, needed: int) -> int:
-        """The first twin takes every step. A later one goes on past the suspect for as long as it took to get there."""
+        """How many steps a twin takes. The first takes all, and a later one twice the time that it needs."""
         follower, tape = self._follower, self._jobs.wait(self._follower)
         spare = needed + int((follower.first_moved - follower.began) / follower.seconds_a_step)
         all_steps = min(tape.steps if tape else needed, follower.plan.steps - follower.plan.skip)
         return max(needed, min(needed + spare, all_steps) if self._runs else all_steps)
 
     def at(self, step: int, rounding: Rounding) -> TapedSide | None:
-        """The twin with this rounding, standing at that step. None if it has failed before."""
+        """The twin with this rounding, positioned at that step. None if it failed before it got there."""
         side, plan = self._side, self._follower.plan
         needed, substeps = step - side.first_step + 1, side.substeps(step).stop
         run = self._runs.get(rounding)
@@ -98,9 +97,7 @@ class JobBackend:
         return self._twins.failure if self._twins else ""
 
     def begin(self, candidate: Start, terms: Terms, attributes: Attributes) -> None:
-        self._batch_norms = frozenset(
-            name for name, kind in candidate.module_kinds.items() if kind.startswith("BatchNorm")
-        )
+        self._batch_norms = frozenset(n for n, kind in candidate.module_kinds.items() if kind.startswith("BatchNorm"))
 
     def begin_step(self, step: int, terms: Terms) -> tuple[Start, Start] | None:
         if step == self._follower.first_step or not (own := self._follower.starts(step)):
@@ -131,11 +128,8 @@ class JobBackend:
         found = [each.as_the_optimizer_sees() if one_clips else each for each in found]
         # A gradient that no optimizer uses may be left over from another network's pass, on one side only.
         trained = found[0].facts.settings.keys() | found[1].facts.settings.keys()
-        idle = {
-            key
-            for key in {*found[0].keys(*GRADIENTS)} ^ {*found[1].keys(*GRADIENTS)}
-            if trained and key.name not in trained
-        }
+        lone = {*found[0].keys(*GRADIENTS)} ^ {*found[1].keys(*GRADIENTS)}
+        idle = {key for key in lone if trained and key.name not in trained}
         return [each.only(key for key in each.layout if key not in idle).with_loss() for each in found]
 
     def _origin(self, step: int, like: TapedSnapshot) -> TapedSnapshot:

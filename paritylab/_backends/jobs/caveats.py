@@ -6,17 +6,14 @@ None of these may hide a fault or cause an alarm. So each is either judged from 
 from collections.abc import Iterator, Sequence
 
 from paritylab._backends.jobs.taped import TapedSide
-from paritylab._core.formats import coarsest
-from paritylab._core.keys import Kind
-from paritylab._core.words import counted
+from paritylab._core import Kind, coarsest, counted
 from paritylab._diagnose.dropout import dropout_findings
 from paritylab._diagnose.jobs import for_scripts
-from paritylab._judge.reasons import Reason
+from paritylab._judge import Reason
 from paritylab._judge.rules import runs
 from paritylab._judge.rules.dropout import shares_masks, wired_differently
 from paritylab._launch.processes import RunRecord
-from paritylab._result.finding import Finding
-from paritylab._result.log import Remarks, StepRecord
+from paritylab._result import Finding, Remarks, StepRecord
 from paritylab._sandbox.ranks import CONNECT, RUN
 from paritylab._store.tape import FINISHED
 
@@ -30,16 +27,14 @@ _SAME_MASKS = (
 def _replicas_differ(side: TapedSide, step: int, name: str) -> bool:
     tensors = side.tape.substep(side.substeps(step)[-1]).tensors
     held = [entry for key in tensors if key.name == name and key.kind.phase in _WEIGHTS for entry in tensors[key]]
-    return len({(each.key, each.region, each.digest) for each in held}) > len(
-        {(each.key, each.region) for each in held}
-    )
+    return len({(e.key, e.region, e.digest) for e in held}) > len({(e.key, e.region) for e in held})
 
 
 class Caveats:
     """Call `add_to` with each step's record, while both sides stand at that step; and then `closing`."""
 
     def __init__(self, candidate: TapedSide, reference: TapedSide, runs: Sequence[RunRecord], first: Finding | None):
-        """`runs` may grow. `first` was found while dropout was still on."""
+        """`runs` grows as twins are started. `first` is a finding that was made while dropout was still on."""
         self._sides, self._runs, self._pending = (candidate, reference), runs, [first] if first else []
         self._leader = reference if candidate.leader else candidate
         self._told: set[str] = set()
@@ -57,19 +52,16 @@ class Caveats:
                     f"What the {side.label} does in step {record.step} after it was about to {action}, where it was "
                     "stopped. Ask for one step more to see it."
                 )
-        record.findings, ranks = (
-            list(map(for_scripts, record.findings)),
-            [h for side in self._sides for h in side.headers],
-        )
+        record.findings = list(map(for_scripts, record.findings))
+        ranks = [rank for side in self._sides for rank in side.headers]
         read = [{tuple(message["changed"]) for message in run.said("changed")} for run in self._runs]
         for found in list(record.findings):
             doubt = runs.files_changed(read)
             for side in self._sides if found.phase in _WEIGHTS else ():
                 replicas_differ = _replicas_differ(side, record.step, found.tensor)
                 doubt = doubt or runs.changed_after_loop(record.step, found.tensor, side.headers, replicas_differ)
-            doubt = doubt or (
-                runs.stopped_mid_step(record.step, found.tensor, ranks) if found.phase in _WEIGHTS else None
-            )
+            if found.phase in _WEIGHTS:
+                doubt = doubt or runs.stopped_mid_step(record.step, found.tensor, ranks)
             if doubt:  # the finding may be paritylab's own doing, and then the drift is no better evidence
                 record.findings.remove(found)
                 record.remarks.doubts += [doubt, doubt._replace(scope="fixed")]
@@ -133,7 +125,7 @@ class Caveats:
         return remarks
 
     def cut_short_before(self) -> str | None:
-        """What a job that had no more steps was about to do when it was stopped. It might have trained again."""
+        """What a job was about to do when it was stopped after its loop, such as to connect. It might train on."""
         ended = [side.tape for side in self._sides if side.tape.end == FINISHED and side.tape.steps <= self._steps]
         actions = [action for tape in ended for action in tape.stopped_before if action in (CONNECT, RUN)]
         actions += [said["ended_before"] for run in self._runs for said in run.said("ended_before") if ended]

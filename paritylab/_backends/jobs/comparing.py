@@ -20,15 +20,14 @@ from paritylab._compare.resuming import judge_resumed, loaded_and_saved
 from paritylab._compare.starts import check_shapes, without_lone_networks
 from paritylab._compare.state import ComparisonState
 from paritylab._compare.twins import MOST_LAZY_TWINS
-from paritylab._core.errors import ParityError
-from paritylab._core.words import counted
+from paritylab._core import ParityError, counted
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._judge.rules.runs import both_finished, ended_early
 from paritylab._judge.rules.state import same_state
 from paritylab._launch.job import SIDES, Ready, Said, Stepped
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.settings import Settings
-from paritylab._result.log import StepRecord
+from paritylab._result import StepRecord
 from paritylab._store.tape import STOPPED, Tape
 
 _OUTSIDE = "Tensors that the jobs keep outside their modules and optimizers were judged only by their effects."
@@ -155,9 +154,8 @@ class ScriptComparison(JobRunner):
         if self._pairing.same_start and not self.settings.same_start:
             remarks.unchecked.append("The starting weights, which unseeded ranks drew from several seeds.")
         if pair.resumed:
-            remarks.notes.append(
-                f"The {pair.resumed} resumes at step {first - self.settings.from_step} of the other run."
-            )
+            at = first - self.settings.from_step
+            remarks.notes.append(f"The {pair.resumed} resumes at step {at} of the other run.")
             loaded, saved = loaded_and_saved(*both[:: 1 if pair.resumed == "candidate" else -1])
             trained = dict.fromkeys(name for names in both[0].owners.values() for name in names)
             judge_resumed(loop.state, first, loop.terms, loaded, saved, trained)
@@ -168,11 +166,8 @@ class ScriptComparison(JobRunner):
     def _about(self, pair: Pair, loop: ComparisonLoop, candidate: TapedSide, reference: TapedSide) -> dict[str, Any]:
         anchored, notes = pair.other.leader is not None, []
         if not anchored:
-            why = (
-                "The optimizers step in another order"
-                if self._pairing.other_substeps
-                else "Neither side followed the other"
-            )
+            reordered = self._pairing.other_substeps
+            why = "The optimizers step in another order" if reordered else "Neither side followed the other"
             notes.append(f"{why}, so drift was judged, which finds only larger faults.")
         elif pair.other is candidate:
             notes.append("The candidate followed the reference's tape, so the noise floors are from its own twins.")

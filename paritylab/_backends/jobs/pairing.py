@@ -8,28 +8,25 @@ from typing import Any, NamedTuple
 from paritylab._backends.jobs.backend import could_draw_alike, draws_other_numbers
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
 from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
-from paritylab._core.errors import ParityError
-from paritylab._core.formats import EPSILON, coarsest
-from paritylab._core.keys import Kind
-from paritylab._core.words import counted
+from paritylab._core import EPSILON, Kind, ParityError, coarsest, counted
 from paritylab._diagnose.dropout import dropout_finding
 from paritylab._instrument.taping.plan import Plan, Probe
+from paritylab._judge import Terms
 from paritylab._judge.rules.dropout import masks_used_differently
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._judge.rules.state import same_state
-from paritylab._judge.terms import Terms
 from paritylab._launch.commands import Launcher
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
 from paritylab._measure.modules import Call, ModuleComparison
-from paritylab._result.finding import Finding
+from paritylab._result import Finding
 from paritylab._store.tape import FINISHED, Tape
 
 logger = logging.getLogger("paritylab")
 
 Given = Launcher | Tape
 _COPIES = 3.0
-"""The leader's gradients and parameters, and the follower's gradients."""
+"""Copies of the model that a step writes: the leader's gradients and parameters, and the follower's gradients."""
 
 
 class Pair(NamedTuple):
@@ -81,7 +78,7 @@ def _first_masks_agree(pair: Pair) -> bool:
 
 
 def _first_microbatch_errors(pair: Pair) -> dict[Call, float]:
-    """Of each module's output, on rank 0."""
+    """The error of each module's output in rank 0's first microbatch."""
     leader, other = pair[:2]
     terms = Terms(other.declared, leader.declared)
     return ModuleComparison(leader.traces(0)[:1], other.traces(0)[:1], terms).output_errors()
@@ -122,7 +119,7 @@ def _half_formats(leader: TapedSide, follower: TapedSide) -> list[dict[str, str 
 
 
 class Pairing:
-    """The candidate leads where it can, so that it is only read."""
+    """Starts the two sides' runs. The candidate leads where it can, so that paritylab only reads its tensors."""
 
     def __init__(self, jobs: JobRunner, given: dict[str, Given], probe: Probe | None = None) -> None:
         self._jobs, self._given, self._probe = jobs, given, probe
@@ -130,7 +127,7 @@ class Pairing:
         tapes = [side for side in given.values() if isinstance(side, Tape)]
         self.without_dropout = tapes[0].header["without_dropout"] if tapes else asked.dropout == "off"
         self._skips = dict.fromkeys(given, tapes[0].header["skip"] if tapes else asked.from_step)
-        self._may_substep_off = asked.dropout == "auto" and not tapes
+        self._may_turn_dropout_off = asked.dropout == "auto" and not tapes
         self._aligned = self.other_substeps = False
         self._one_seed = any(tape.header["version"] == 1 for tape in tapes)
         self.same_start = asked.same_start
@@ -152,7 +149,7 @@ class Pairing:
         return TapedSide(side, tape, self._asked.precision), run
 
     def _follow(self, side: str, leader: TapedSide, steps: int, **formats: Any) -> tuple[TapedSide, RunRecord] | None:
-        """None if that side cannot be written."""
+        """Start this side as the follower. None if its tensors cannot be written."""
         if isinstance(given := self._given[side], Tape) or self.other_substeps:
             return None
         tape = leader.tape
@@ -209,7 +206,7 @@ class Pairing:
             )
 
     def pair(self, anchored: bool) -> Pair:
-        """It may start over: with one seed, without dropout, or with one side run up to where the other has resumed."""
+        """Run both sides. They may start over: with one seed, without dropout, or aligned with a side that resumes."""
         steps, resumed = self._asked.steps - min(self._skips.values()), ""
         while True:
             pair = self._attempt(steps, anchored)
@@ -222,8 +219,8 @@ class Pairing:
                 resumed, behind = (pair.leader.label, pair.other.label)[:: 1 if ahead > 0 else -1]
                 self._align(resumed, behind, abs(ahead))
                 why = f"the {resumed} has resumed {counted(abs(ahead), 'step')} ahead"
-            elif self._may_substep_off and draws_other_numbers(pair.leader, pair.other) and not self._lost_stream(pair):
-                self._may_substep_off, self.without_dropout = False, True
+            elif self._may_turn_dropout_off and draws_other_numbers(*pair[:2]) and not self._lost_stream(pair):
+                self._may_turn_dropout_off, self.without_dropout = False, True
                 self._with_dropout = _first_microbatch_errors(pair) if _first_masks_agree(pair) else {}
                 why = "the sides cannot draw the same dropout masks, so dropout is turned off"
             else:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from paritylab._compare.side import Start
-from paritylab._core.formats import coarsest, is_half
-from paritylab._core.keys import GRADIENTS, STATE, Kind
-from paritylab._judge.terms import Declared
-from paritylab._measure.snapshot import Snapshot
+from paritylab._core import GRADIENTS, STATE, Kind, coarsest, is_half
+from paritylab._judge import Declared
+from paritylab._measure import Snapshot
 from paritylab._store.recording import Recording
 
 
@@ -27,10 +26,9 @@ class RecordedSide:
         self.first_step = 0
         """The number, in the comparison, of the recording's first step."""
         self.headers: list[dict[str, Any]] = []
-        """Each rank's, of the last `backward`."""
-        self.declared = dataclasses.replace(
-            declared_by(recording.about, recording.ranks, precision), smooth=recording.smooth
-        )
+        """Each rank's header for the step of the last `backward`."""
+        declared = declared_by(recording.about, recording.ranks, precision)
+        self.declared = dataclasses.replace(declared, smooth=recording.smooth)
 
     def start(self) -> Start:
         return Start(self.recording.state_before(0), self.recording.ties, self.recording.owners, self.recording.shapes)

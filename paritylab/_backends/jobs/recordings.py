@@ -12,17 +12,14 @@ from paritylab._compare.loop import ComparisonLoop
 from paritylab._compare.resuming import loaded_and_saved, resumed_after
 from paritylab._compare.starts import check_shapes, judge_loaded, without_lone_networks
 from paritylab._compare.state import ComparisonState
-from paritylab._core.errors import FormatError, RecipeError
-from paritylab._core.words import counted
-from paritylab._core.world import World
+from paritylab._core import FormatError, RecipeError, World, counted
+from paritylab._judge import Reason
 from paritylab._judge.policy import SAME_CHECKPOINT
-from paritylab._judge.reasons import Reason
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._launch.job import Event, Ready, Stepped
-from paritylab._measure.measuring import Meter
-from paritylab._measure.snapshot import Snapshot
-from paritylab._result.log import StepRecord
-from paritylab._state.names import wrapper_prefix
+from paritylab._measure import Meter, Snapshot
+from paritylab._result import StepRecord
+from paritylab._state import wrapper_prefix
 from paritylab._store.headers import Header, remember_rows
 from paritylab._store.naming import matching_prefixes
 from paritylab._store.recording import Folders, Recording
@@ -48,12 +45,8 @@ def described(reference: dict[str, str], candidate: dict[str, str]) -> dict[str,
     """Fields of `About`, from what the reference's and the candidate's jobs said of themselves."""
     shared = {name: value for name, value in reference.items() if candidate.get(name) == value}
     both = {name: f"{reference.get(name, 'none')} / {candidate.get(name, 'none')}" for name in reference | candidate}
-    return {
-        "reference": reference,
-        "candidate": candidate,
-        "differing": [name for name in both if name not in shared],
-        "environment": both | shared,
-    }
+    differing = [name for name in both if name not in shared]
+    return {"reference": reference, "candidate": candidate, "differing": differing, "environment": both | shared}
 
 
 def _resumed_after(straight: Recording, start: Snapshot) -> tuple[int, bool]:
@@ -111,9 +104,8 @@ class RecordingComparison:
             yield step
 
     def _events(self) -> Iterator[Event]:
-        pair = _Pair(
-            self._opened(self.reference), self._opened(self.candidate), self.twin and self._opened(self.twin), self
-        )
+        reference, candidate = self._opened(self.reference), self._opened(self.candidate)
+        pair = _Pair(reference, candidate, self.twin and self._opened(self.twin), self)
         yield Ready(pair.about())
         for record in pair.loop.run(self._steps(pair)):
             if self.waiter and not self.steps:
@@ -123,9 +115,8 @@ class RecordingComparison:
         for side in pair.sides[:2] if self.waiter and done != self.steps else ():
             self._has(side.recording, pair.first_step + done - side.first_step)  # one has ended: does the other go on?
         if not done:
-            raise FormatError(
-                f"The recordings have no finished step in common: {pair.reference!r} and {pair.candidate!r}."
-            )
+            both = f"{pair.reference!r} and {pair.candidate!r}"
+            raise FormatError(f"The recordings have no finished step in common: {both}.")
         yield Stepped(pair.closing(done), last=True)
 
 
@@ -197,13 +188,8 @@ class _Pair:
         remarks = self.state.remarks
         remarks.notes.append(f"The {resumed[0].label} resumes at step {self.first_step} of the other run.")
         if exact:
-            judge_loaded(
-                self.state,
-                self.first_step,
-                self.loop.terms,
-                *loaded_and_saved(*((seen, expected) if straight is reference else (expected, seen))),
-                apart=SAME_CHECKPOINT,
-            )
+            loaded, saved = loaded_and_saved(*((seen, expected) if straight is reference else (expected, seen)))
+            judge_loaded(self.state, self.first_step, self.loop.terms, loaded, saved, apart=SAME_CHECKPOINT)
         else:
             remarks.unchecked.append(
                 "What the resume loaded: it comes from a checkpoint of another run than the one recorded."

@@ -11,9 +11,8 @@ from pathlib import Path
 from paritylab._backends.in_process.feed import Batches, Feed
 from paritylab._backends.in_process.recipe_side import RecipeSide
 from paritylab._backends.in_process.trainer import group_size
-from paritylab._core.formats import coarsest
+from paritylab._core import World, coarsest
 from paritylab._core.secrets import secrets_in
-from paritylab._core.world import World
 from paritylab._launch.commands import Command, Process
 from paritylab._launch.job import Job
 from paritylab._launch.worker import configured, join_group
@@ -58,7 +57,7 @@ def train_rank(job: Job, rank: int, scratch: Path) -> None:
 
 
 def run_ranks(ranks: Sequence[BaseProcess]) -> int:
-    """Until all have ended or one has failed. Returns the exit status."""
+    """Run the processes until all have ended or one has failed. Returns the exit status."""
     for rank in ranks:
         rank.start()
     while (alive := [rank for rank in ranks if rank.exitcode is None]) and not any(rank.exitcode for rank in ranks):
@@ -71,9 +70,7 @@ def run_ranks(ranks: Sequence[BaseProcess]) -> int:
 def train(job: Job, scratch: Path) -> int:
     sys.path[:] = job.import_path
     fork = multiprocessing.get_context("fork")
-    return run_ranks(
-        [fork.Process(target=train_rank, args=(job, rank, scratch)) for rank in range(job.placement.ranks)]
-    )
+    return run_ranks([fork.Process(target=train_rank, args=(job, n, scratch)) for n in range(job.placement.ranks)])
 
 
 if __name__ == "__main__":

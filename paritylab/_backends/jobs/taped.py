@@ -13,15 +13,13 @@ from torch import Tensor
 
 from paritylab._backends.jobs.recorded import declared_by
 from paritylab._compare.side import Start
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import GRADIENTS, LOSS, Key, Kind
-from paritylab._core.world import World
-from paritylab._measure.measuring import Meter
+from paritylab._core import GRADIENTS, LOSS, Gaps, Key, Kind, World
+from paritylab._measure import Facts, Holding, Meter, Snapshot, Trace
+from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import SIZE, is_small, sketches
-from paritylab._measure.snapshot import Facts, Holding, Snapshot, in_model_order
-from paritylab._measure.trace import Trace
+from paritylab._measure.snapshot import in_model_order
 from paritylab._state import Region, Shard
-from paritylab._store.entries import SAME, SKETCH, Entry, one_of_each
+from paritylab._store.entries import SAME, SKETCH, Entry
 from paritylab._store.headers import Header, facts_of, joined_headers
 from paritylab._store.naming import differing_by_rank, on_rank
 from paritylab._store.tape import Entries, Tape
@@ -44,7 +42,7 @@ def _is_sketch(entries: list[Entry]) -> bool:
 
 
 def _sketch(entries: list[Entry], rank: int) -> Tensor:
-    """Of the whole tensor, with this rank's replica in it."""
+    """A sketch of the whole tensor, with this rank's replica in it."""
     terms = [
         entry.values() if _is_sketch([entry]) else sketches([Shard(entry.values(), entry.region)])[0]
         for entry in one_of_each(entries, rank)
@@ -65,12 +63,8 @@ def _sketch_holdings(entries: list[Entry]) -> list[Holding]:
 class TapedSnapshot(Snapshot):
     def __init__(self, entries: Entries, facts: Facts | None = None) -> None:
         self.entries, facts = entries, facts or Facts()
-        layout = {
-            key: _sketch_holdings(own)
-            if _is_sketch(own)
-            else [Holding(e.rank, e.region, e.dtype, True, 0) for e in own]
-            for key, own in entries.items()
-        }
+        whole = lambda own: [Holding(entry.rank, entry.region, entry.dtype, True, 0) for entry in own]
+        layout = {key: _sketch_holdings(own) if _is_sketch(own) else whole(own) for key, own in entries.items()}
         super().__init__(World.alone(), layout, _OnDemand(entries), facts)
         self.sketches = frozenset(k for k, own in entries.items() if _is_sketch(own) and not is_small(own[0].region))
 
@@ -93,17 +87,14 @@ class TapedSnapshot(Snapshot):
         return _Sketches(self)
 
     def sketched(self, keys: Iterable[Key]) -> Snapshot:
-        """Made one by one, so that only one whole tensor is in memory at a time."""
-        versions = {
-            key: {0: self.values[LOSS, 0] if key == LOSS else _sketch(self.entries[key], 0)}
-            for key in keys
-            if key in self
-        }
+        """Sketches of these tensors. They are made one by one, so that only one whole tensor is in memory at a time."""
+        sketch = lambda key: self.values[LOSS, 0] if key == LOSS else _sketch(self.entries[key], 0)
+        versions = {key: {0: sketch(key)} for key in keys if key in self}
         return Snapshot.on_rank_0(self.world, versions, self.facts)
 
 
 class _Sketches(Snapshot):
-    """Of a step that has passed. Only a diagnosis asks for them, and for few."""
+    """Sketches of an earlier step, made on demand, since only a diagnosis asks for them."""
 
     def __init__(self, source: TapedSnapshot) -> None:
         super().__init__(source.world, {}, {}, source.facts)
@@ -127,7 +118,7 @@ def _have_the_same_bits(seen: list[Entry], expected: list[Entry]) -> bool:
 
 
 class TapeMeter(Meter):
-    """Tensors whose digests agree are not read at all."""
+    """A meter for tapes. Tensors whose digests agree are not read from the disk at all."""
 
     def __init__(self) -> None:
         super().__init__(World.alone())
@@ -137,9 +128,7 @@ class TapeMeter(Meter):
         if not (isinstance(candidate, TapedSnapshot) and isinstance(reference, TapedSnapshot)):
             return []
         seen, expected = candidate.entries, reference.entries
-        return [
-            key for key in keys if key in seen and key in expected and _have_the_same_bits(seen[key], expected[key])
-        ]
+        return [k for k in keys if k in seen and k in expected and _have_the_same_bits(seen[k], expected[k])]
 
     def __call__(self, candidate: Snapshot, reference: Snapshot, keys: Sequence[Key], **options: object) -> Gaps:
         known = {}
@@ -163,10 +152,10 @@ class TapedSide:
         """The number, in the comparison, of the tape's first step."""
         self.by_rank: frozenset[str] = frozenset()
         self.with_optimizer = True
-        """Its state is there only as sketches, which no fixed tolerance can judge."""
+        """Whether updates include the optimizer's state. A fixed tolerance cannot judge its sketches."""
         self.headers: list[Header] = []
         self.as_written: dict[str, str] = {}
-        """Its `about`, if it was made to compute in another format."""
+        """The `about` of the script as it is written, if this run was made to compute in another format."""
         self.look_at(0)
 
     @property
@@ -183,13 +172,11 @@ class TapedSide:
 
     def look_at(self, step: int) -> None:
         substeps = [self.tape.substep(number) for number in self.substeps(step)]
-        self.headers = [
-            functools.reduce(joined_headers, own) for own in zip(*(substep.headers for substep in substeps))
-        ]
+        self.headers = [functools.reduce(joined_headers, own) for own in zip(*(each.headers for each in substeps))]
         clips = self.headers[0]["clips_inside"] or any(key.kind is Kind.CLIPPED for t in substeps for key in t.tensors)
         if step == self.first_step:
             self.opening = substeps[-1].headers
-            """Each rank's, with what is said only once."""
+            """Each rank's header of the first step, which has the fields that are written only once."""
         declared = declared_by(self.about, self.tape.ranks, self._precision, self.opening[0].get("declared"))
         self.declared = dataclasses.replace(
             declared,
@@ -200,21 +187,21 @@ class TapedSide:
         )
 
     def twin(self, tape: Tape, step: int) -> "TapedSide":
-        """Of this follower, standing at that step."""
+        """A twin of this follower, with its own tape, positioned at that step."""
         twin = copy.copy(self)
         twin.tape = tape
         twin.look_at(step)
         return twin
 
     def traces(self, step: int) -> list[Trace]:
-        """Of the first turn, since later ones compute with what it has updated."""
+        """The module traces of the step's first sub-step. Later ones compute with weights that it has updated."""
         return self.tape.substep(self.substeps(step)[0]).traces()
 
     def _named(self, name: str, rank: int) -> str:
         return on_rank(name, rank) if name in self.by_rank else name
 
     def resolved(self, own: Entries, sources: Entries) -> Entries:
-        """Under the names that the comparison uses, and with the entries that a follower's are the same as."""
+        """The entries under the comparison's names. A follower's "same" entries get the leader's as their sources."""
         found: Entries = {}
         for key, entries in own.items():
             of_leader = sources.get(key, [])
@@ -230,9 +217,8 @@ class TapedSide:
         return self.resolved(self.tape.before(substep), {})
 
     def tensors(self, substep: int) -> Entries:
-        return self.resolved(
-            self.tape.substep(substep).tensors, self.leader.substep(substep).tensors if self.leader else {}
-        )
+        of_leader = self.leader.substep(substep).tensors if self.leader else {}
+        return self.resolved(self.tape.substep(substep).tensors, of_leader)
 
     def starts(self, step: int) -> Entries:
         found: Entries = {}
@@ -257,13 +243,11 @@ class TapedSide:
         """A resumed job makes a tape of its own."""
 
     def snapshot(self, step: int, kinds: Sequence[Kind], substep_of: dict[Key, int] | None = None) -> TapedSnapshot:
-        """Each tensor as the step's last turn left it, or as `substep_of` says."""
+        """Each tensor as the last sub-step left it, or as `substep_of` says."""
         found: Entries = {}
         for substep in self.substeps(step):
             own = self.tensors(substep).items()
-            found |= {
-                key: each for key, each in own if key.kind in kinds and (substep_of or {}).get(key, substep) == substep
-            }
+            found |= {k: each for k, each in own if k.kind in kinds and (substep_of or {}).get(k, substep) == substep}
         gradients = [key for key in reversed(found) if key.kind in GRADIENTS]  # the last defined is nearest the loss
         ordered = {key: found[key] for key in [*gradients, *in_model_order(found)]}
         return TapedSnapshot(ordered, facts_of(self.headers, self._named))

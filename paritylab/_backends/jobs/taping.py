@@ -5,13 +5,12 @@ import shutil
 import uuid
 from pathlib import Path
 
-from paritylab._core.errors import ParityError
-from paritylab._core.words import counted
+from paritylab._core import ParityError, counted
 from paritylab._launch.commands import Launcher
 from paritylab._launch.job import Said, Stepped
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.settings import Settings
-from paritylab._result.log import StepRows
+from paritylab._result import StepRows
 from paritylab._store.tape import index_files, seal_index
 
 _PARTS = ("tensors", "turns", "batches")

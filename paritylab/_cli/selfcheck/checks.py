@@ -18,7 +18,8 @@ from paritylab._api.comparison import compare
 from paritylab._api.diffing import diff
 from paritylab._api.recording import record
 from paritylab._api.result import Result
-from paritylab._core.errors import MissingExtraError, ParityError
+from paritylab._core import ParityError
+from paritylab._core.errors import MissingExtraError
 from paritylab.examples import convnet, gpt, mlp, plant
 from paritylab.recipe import Hooks, Recipe, Resume
 
@@ -227,17 +228,8 @@ def _objection(check: Check, result: Result, found: Place | None) -> str:
 def _judged(check: Check, result: Result) -> Row:
     found = Place(first.step, first.phase, first.tensor) if (first := result.first) else None
     objection = _objection(check, result, found)
-    return Row(
-        check,
-        "failed" if objection else "held",
-        objection,
-        verdict=result.verdict,
-        found=found,
-        margin=_margin(check, result),
-        stand_ins=result.stand_ins,
-        notes=result.notes,
-        environment=result.environment,
-    )
+    told = {name: getattr(result, name) for name in ("verdict", "stand_ins", "notes", "environment")}
+    return Row(check, "failed" if objection else "held", objection, found=found, margin=_margin(check, result), **told)
 
 
 def _attempted(check: Check, device: str) -> Row:

@@ -6,8 +6,8 @@ import torch
 
 from paritylab._cli.selfcheck import report
 from paritylab._cli.selfcheck.checks import Check, run_check
+from paritylab._core import RecipeError
 from paritylab._core.environment import hardware, versions
-from paritylab._core.errors import RecipeError
 from paritylab._core.files import write_whole
 
 

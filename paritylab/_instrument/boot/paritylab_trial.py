@@ -42,10 +42,7 @@ def give_rank_its_hash_seed() -> None:
     Python reads the seed as it starts, so it has to start again.
     """
     rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
-    if (
-        os.environ.get("PARITYLAB_HASH_SEED") == os.environ.get("PYTHONHASHSEED") == "0"
-        and rank.isdigit()
-        and int(rank)
-    ):
+    seeded_by_paritylab = os.environ.get("PARITYLAB_HASH_SEED") == os.environ.get("PYTHONHASHSEED") == "0"
+    if seeded_by_paritylab and rank.isdigit() and int(rank):
         words = Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1]
         os.execve(sys.executable, words, {**os.environ, "PYTHONHASHSEED": rank})

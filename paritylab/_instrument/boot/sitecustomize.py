@@ -73,9 +73,7 @@ class _ImportHooks:
 
 def _run_the_shadowed_one() -> None:
     here = Path(__file__).parent
-    spec = importlib.machinery.PathFinder.find_spec(
-        "sitecustomize", [entry for entry in sys.path if Path(entry) != here]
-    )
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if Path(p) != here])
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError, map_tensors, named_tensors
 from paritylab._core.torch_private import dataset_of
-from paritylab._core.trees import map_tensors, named_tensors
 from paritylab._instrument.action import Action
 from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.observer import Observer

@@ -38,9 +38,7 @@ def zero_rates(module: nn.Module) -> list[float]:
     names = [name for name in (*names, "drop_prob", "attention_dropout") if isinstance(own.get(name), float)]
     for name in filter(own.get, names):
         own[_RATES_WERE], own[name] = own.get(_RATES_WERE, {}) | {name: own[name]}, _ZEROED
-    return [
-        rate for name, rate in own.get(_RATES_WERE, {}).items() if name in names and math.copysign(1, own[name]) < 0
-    ]
+    return [p for name, p in own.get(_RATES_WERE, {}).items() if name in names and math.copysign(1, own[name]) < 0]
 
 
 def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:

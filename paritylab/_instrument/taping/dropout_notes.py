@@ -21,7 +21,7 @@ from paritylab._instrument.taping.dropout import ATTENTION, DropoutOff, Watcher,
 from paritylab._instrument.taping.module_traces import ModuleTraces
 from paritylab._instrument.taping.plan import Plan
 from paritylab._measure.checksums import checksums, host_digest
-from paritylab._state.names import is_a
+from paritylab._state import is_a
 
 
 @dataclasses.dataclass
@@ -84,7 +84,7 @@ class DropoutNotes(Action):
     def _reset(self) -> None:
         self._rates: set[float] = set()
         self._drawn: set[tuple[int, str | None]] = set()
-        """The masks of this turn's forward passes, each with the Dropout module that drew it, if any did."""
+        """The masks of this sub-step's forward passes, each with the Dropout module that drew it, if any did."""
         self._earlier, self._masks = self._earlier | self._masks, set()
         self._calls = xxhash.xxh3_64()
         self._redrawn: str | None = None
@@ -125,9 +125,8 @@ class DropoutNotes(Action):
         with without_dispatch_modes():  # selective checkpointing counts operators
             mask = self._note_mask()
             if in_backward():
-                return (
-                    functools.partial(self._watch_gradients, self._measured[mask]) if mask in self._measured else None
-                )
+                first = self._measured.get(mask)
+                return functools.partial(self._watch_gradients, first) if first else None
             if self._training:
                 self._note_input(call, kind, None if values is None else _plain(values))
         self._count += 1
@@ -220,9 +219,5 @@ class DropoutNotes(Action):
             "gradients": {name: _gradient_sums(calls, unscale) for name, calls in self._inputs.items()},
         }
         drops = {name: sorted(own) for each, own in self._without_gradients.items() if (name := self._name_of(each))}
-        return {
-            "dropped": bool(self._rates) or any(map(any, drops.values())),
-            "rates": sorted(self._rates),
-            "masks": masks if self._rates else None,
-            "drops_without_gradients": drops,
-        }
+        notes = {"dropped": bool(self._rates) or any(map(any, drops.values())), "rates": sorted(self._rates)}
+        return notes | {"masks": masks if self._rates else None, "drops_without_gradients": drops}

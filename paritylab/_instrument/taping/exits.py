@@ -41,7 +41,7 @@ class Exit(NamedTuple):
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The job's own. Those above a forked process's entry are its parent's."""
+    """The job's own stack frames. Those above a forked process's entry point belong to its parent."""
     while frame is not None and (module := str(frame.f_globals.get("__name__"))) != "multiprocessing.process":
         if not module.startswith("paritylab._instrument"):
             yield frame
@@ -56,7 +56,7 @@ def _loops(code: CodeType) -> list[range]:
 
 
 def _enclosing_loops(frame: FrameType | None) -> set[tuple[int, CodeType, range]]:
-    """Not the frames themselves, which would keep their tensors alive."""
+    """The loops that are running. Frames are given by id, since holding one would keep its tensors alive."""
     return {(id(f), f.f_code, loop) for f in _frames(frame) for loop in _loops(f.f_code) if f.f_lasti in loop}
 
 

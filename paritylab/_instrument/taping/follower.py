@@ -11,19 +11,18 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.keys import GRADIENTS, Key, Kind
+from paritylab._core import GRADIENTS, Key, Kind
 from paritylab._instrument.action import Action
 from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.taping.plan import Plan
 from paritylab._instrument.taping.stopping import wait_to_be_killed
+from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import as_real
 from paritylab._measure.sums import distance
-from paritylab._state import Shard
-from paritylab._state.keyed import Shards, read_gradients
-from paritylab._state.names import is_a, wrapper_prefix
-from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, one_of_each, values_at
+from paritylab._state import Shard, Shards, is_a, read_gradients, wrapper_prefix
+from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, values_at
 from paritylab._store.tape import Entries, Tape, TapedSubStep
 from paritylab._store.tape_files import TapeFiles
 
@@ -138,9 +137,7 @@ class Follower(Action):
 
     def _drop_gradients(self, taped: TapedSubStep, shards: Shards, skipped: bool) -> None:
         """Where the leader had no gradient, or skipped the step, this job's optimizer must not step either."""
-        lacks = lambda name: (
-            Key(Kind.GRADIENT, name) not in taped.tensors and Key(Kind.PARAMETER, name) in taped.tensors
-        )
+        lacks = lambda n: Key(Kind.GRADIENT, n) not in taped.tensors and Key(Kind.PARAMETER, n) in taped.tensors
         lacking = {key.name for key, shard in shards.items() if skipped or (lacks(key.name) and shard.values.any())}
         for slot in self._job.reader.slots() if lacking else ():
             if slot.name in lacking and (skipped or slot.offset is None):

@@ -7,7 +7,7 @@ from torch import nn
 from paritylab._instrument.action import Action
 from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.observer import Observer
-from paritylab._measure.trace import Trace, Tracer
+from paritylab._measure import Trace, Tracer
 from paritylab._store import traces
 from paritylab._store.tape_files import TapeFiles
 

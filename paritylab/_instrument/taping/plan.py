@@ -19,7 +19,7 @@ class Rounding:
     jitter: bool = False
     """Its loss is scaled, which changes the rounding of the backward pass alone."""
     autocast: str | None = None
-    """If the job that it repeats has none."""
+    """The half format in which the twin runs, if the job that it repeats uses no autocast."""
     of_updates: bool = False
 
 
@@ -30,10 +30,10 @@ class Probe:
     key: tuple[str, str, str]
     """The kind, name and entry of the tensor in question."""
     writes: bool = False
-    """It notes which lines write to that."""
+    """Whether to note which lines write to that tensor."""
     traces: bool = False
     replays: bool = False
-    """Operators are transcribed too, and a follower's modules get the leader's inputs and incoming gradients."""
+    """Operators are traced too, and a follower's modules get the leader's inputs and incoming gradients."""
     unit: float = 0.0
     perturbation: float = 0.0
 
@@ -43,11 +43,11 @@ class Plan:
     folder: str = ""
     """Where the job writes its tape. If empty, a temporary folder is chosen as it starts."""
     steps: int
-    """It stops after this many, counting those that it skips."""
+    """The job is stopped after this many steps, counting those that it skips."""
     skip: int = 0
     """Steps that it takes unwatched."""
     peeks: bool = False
-    """It stops only once it shows that it has more steps."""
+    """The job runs on into one more step, which shows whether it has more steps than the leader."""
     leader: tuple[str, ...] = ()
     """The folders of the tape that it follows."""
     twin: Rounding | None = None
@@ -62,7 +62,7 @@ class Plan:
     batches: bool = False
     """A leader stores its DataLoaders' batches, and a follower takes them."""
     copies: float = 2.0
-    """Of the trained parameters, for which the disk must have room at each step."""
+    """The disk must have room for this many copies of the trained parameters at each step."""
     status: str = ""
     """The folder of the pipe on which ranks report."""
     one_seed: bool = False
@@ -78,7 +78,7 @@ class Plan:
         return cls(**given | {"twin": given["twin"] and Rounding(**given["twin"]), "leader": tuple(given["leader"])})
 
     def report(self, **message: Any) -> None:
-        """Through a pipe, since the disk may be what has failed. One short write is never split."""
+        """Tell paritylab, through a pipe, since the disk may be what has failed. One short write is never split."""
         pipe = os.open(f"{self.status}/pipe", os.O_WRONLY | os.O_NONBLOCK)
         os.write(pipe, json.dumps(message).encode() + b"\n")
         os.close(pipe)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.options import DTYPES
+from paritylab._core import DTYPES, map_tensors
 from paritylab._core.perturbation import WithoutHalfCasts, jitter_factor, perturb
 from paritylab._core.precision import autocast
 from paritylab._core.torch_private import NormBase, own_parameters
-from paritylab._core.trees import map_tensors
 from paritylab._instrument.action import Action
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler
@@ -20,8 +19,7 @@ from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan, Rounding
 from paritylab._measure.sketch import as_real
-from paritylab._state.keyed import Shards
-from paritylab._state.shards import shard_of
+from paritylab._state import Shards, shard_of
 from paritylab._store.downloads import Later
 from paritylab._store.tape_files import TapeFiles
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
-from paritylab._core.trees import named_tensors, row_digests
+from paritylab._core import CARRIED, GRADIENTS, Key, Kind, named_tensors
+from paritylab._core.trees import row_digests
 from paritylab._instrument.action import Action
 from paritylab._instrument.facts import WRAPPERS, rank_and_size
 from paritylab._instrument.observer import Observer
@@ -21,10 +21,8 @@ from paritylab._instrument.tracing.job_passes import JobPass
 from paritylab._instrument.tracing.tracer import OperatorTracer
 from paritylab._instrument.tracing.values import host_copy, is_plain, unseen
 from paritylab._instrument.tracing.writes import Writes
-from paritylab._measure.trace import Trace, Tracer
-from paritylab._state import Shard
-from paritylab._state.keyed import Shards, read_gradients, read_state
-from paritylab._state.names import is_a
+from paritylab._measure import Trace, Tracer
+from paritylab._state import Shard, Shards, is_a, read_gradients, read_state
 from paritylab._store.downloads import Later
 from paritylab._store.tape_files import TapeFiles
 

@@ -16,8 +16,7 @@ from typing import Any
 
 import torch
 
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import Key
+from paritylab._core import Key, ParityError
 from paritylab._instrument.action import Action
 from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.observer import Observer
@@ -28,7 +27,7 @@ from paritylab._instrument.taping.plan import Plan
 from paritylab._measure.checksums import checksums
 from paritylab._measure.sketch import as_real
 from paritylab._sandbox.ranks import marker
-from paritylab._state.keyed import Shards, read_buffers, read_parameters
+from paritylab._state import Shards, read_buffers, read_parameters
 from paritylab._store.downloads import Later
 from paritylab._store.tape import FAILED, FINISHED, STOPPED
 from paritylab._store.tape_files import TapeFiles

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from paritylab._core.errors import ParityError
-from paritylab._core.keys import Key, Kind
+from paritylab._core import Key, Kind, ParityError
 from paritylab._core.memory import spare_memory
 from paritylab._instrument.action import Action
 from paritylab._instrument.discovery import has_parameters
@@ -18,8 +17,7 @@ from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan
 from paritylab._measure.sketch import as_real
-from paritylab._state.keyed import Shards, read_state
-from paritylab._state.names import is_a
+from paritylab._state import Shards, is_a, read_state
 from paritylab._store.downloads import Later
 from paritylab._store.entries import Entry
 from paritylab._store.tape_files import TapeFiles
@@ -141,12 +139,8 @@ class TapeWriter(Action):
         if self._follower:
             return self._follower.take_state(state)
         # A follower keeps its own optimizer state, so a sketch is enough to compare with.
-        return [
-            files.sketched(files.described(key, shard)[0], shard)
-            if key.kind is Kind.OPTIMIZER
-            else files.whole(key, shard)
-            for key, shard in state.items()
-        ]
+        sketch = lambda key, shard: files.sketched(files.described(key, shard)[0], shard)
+        return [(sketch if key.kind is Kind.OPTIMIZER else files.whole)(key, shard) for key, shard in state.items()]
 
     def substep_closed(self, substep: SubStep) -> None:
         job, plan = self._job, self._plan

@@ -48,7 +48,7 @@ def is_reordered(seen: Tensor, expected: Tensor, unit: float) -> bool:
 def joined(
     chunks: list[Tensor | None], shape: torch.Size, weights: list[float] | None, order: Sequence[int] = ()
 ) -> Tensor | None:
-    """The parts of a batch as one tensor of this shape, with its rows in `order`. Gradients come without `weights`."""
+    """Join the microbatches' values into this shape, with the rows in `order`. Gradients have no `weights`."""
     present = [chunk for chunk in chunks if chunk is not None]
     if len(present) < len(chunks) or not present:
         return total(present) if weights is None and all(chunk.shape == shape for chunk in present) else None

@@ -1,4 +1,4 @@
-"""The candidate's transcripts of the rows that one pass of the reference gets."""
+"""The candidate's operator traces of the rows that one pass of the reference gets."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class Guide:
     def __init__(
         self, microbatches: list[OperatorTrace], unit: float, order: Sequence[int] = (), with_scalars: bool = True
     ) -> None:
-        """`order` gives, for each of the reference's rows, its place among those of the parts."""
+        """`order` gives, for each of the reference's rows, its place among the rows of the microbatches."""
         self.microbatches, self.unit, self._order, self._with_scalars = microbatches, unit, order, with_scalars
 
     @functools.cached_property
@@ -23,9 +23,7 @@ class Guide:
         return [1.0 if gradient is None else float(gradient) for gradient in gradients]
 
     def joined_at(self, gate: Gate, like: Tensor) -> Tensor | None:
-        return joined(
-            [microbatch.tensor_at(gate) for microbatch in self.microbatches], like.shape, self.weights, self._order
-        )
+        return joined([each.tensor_at(gate) for each in self.microbatches], like.shape, self.weights, self._order)
 
     def tensor_at(self, gate: Gate, like: Tensor) -> Tensor | None:
         """None where the candidate has no such tensor, or one that cannot mean the same as `like`."""
@@ -42,14 +40,11 @@ class Guide:
         return joined([microbatch.gradient_at(gate) for microbatch in self.microbatches], shape, None, self._order)
 
     def value(self, index: int, like: Tensor, of_gradient: bool) -> Tensor | None:
-        """One of the first part's values, with the others' where they ran alike, laid out to be compared."""
+        """A value of the first microbatch, joined with the same value of the others if they ran the same operators."""
         alike = [
-            microbatch for microbatch in self.microbatches if len(microbatch.values) == len(self.microbatches[0].values)
+            each.values[index] for each in self.microbatches if len(each.values) == len(self.microbatches[0].values)
         ]
-        chunks = [
-            microbatch.values[index].gradient if of_gradient else microbatch.values[index].tensor
-            for microbatch in alike
-        ]
+        chunks = [value.gradient if of_gradient else value.tensor for value in alike]
         if len(self.microbatches) == 1:
             return chunks[0] if chunks[0] is not None and chunks[0].numel() == like.numel() else None
         return joined(chunks, like.shape, None if of_gradient else self.weights, self._order)

@@ -10,18 +10,18 @@ from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.trace import OperatorTrace
 
 FOLDER = "probe"
-"""Within a temporary tape's."""
+"""The subfolder of a temporary tape that holds the passes."""
 
 
 @dataclass(kw_only=True)
 class JobPass:
-    """One rank's forward passes up to a backward pass, and that."""
+    """One rank's forward passes up to a backward pass, together with that backward pass."""
 
     substep: int
     rank: int
     index: int
     rows: list[tuple[int, ...]]
-    """Digests of those that the first call of a model was given."""
+    """Digests of the rows that the first call of a model was given."""
     averaged: bool
     """A wrapper averages the gradients over the ranks."""
     calls: list[dict[str, Any]]
@@ -45,7 +45,7 @@ def save(tape: Path, name: str, value: Any) -> None:
 
 
 def saved(tape: Path, pattern: str) -> list[Any]:
-    """Only ever what a job of this very rerun has just written, into a private folder."""
+    """These pickles are safe to load: a job of this very rerun has just written them into a private folder."""
     return [pickle.loads(file.read_bytes()) for file in sorted((tape / FOLDER).glob(pattern))]
 
 
@@ -54,12 +54,12 @@ def passes_in(tape: Path, substep: int) -> list[JobPass]:
 
 
 def distinct(passes: list[JobPass]) -> list[JobPass]:
-    """Tensor-parallel ranks have the same rows, and the first speaks for them."""
-    speakers: dict[Any, int] = {}
+    """Tensor-parallel ranks have the same rows, so only the first one's passes are kept."""
+    reporters: dict[Any, int] = {}
     for each in passes:
         if each.index == 0:
-            speakers.setdefault(tuple(each.rows) or each.rank, each.rank)
-    return [each for each in passes if each.rank in speakers.values()]
+            reporters.setdefault(tuple(each.rows) or each.rank, each.rank)
+    return [each for each in passes if each.rank in reporters.values()]
 
 
 def counterparts(own: JobPass, led: list[JobPass]) -> list[JobPass]:
@@ -77,10 +77,8 @@ def guide_of(own: JobPass, microbatches: list[JobPass], unit: float) -> Guide:
     for place, row in enumerate(row for microbatch in microbatches for row in microbatch.rows):
         places[row].append(place)
     order = [places[row].pop(0) for row in own.rows]
-    alike = len(microbatches) == 1  # a script weights the loss of a part in its own way
-    return Guide(
-        [microbatch.trace for microbatch in microbatches if microbatch.trace], unit, order=order, with_scalars=alike
-    )
+    alike = len(microbatches) == 1  # a script weights each microbatch's loss in its own way
+    return Guide([each.trace for each in microbatches if each.trace], unit, order=order, with_scalars=alike)
 
 
 def bring_to_units(own: JobPass, microbatches: list[JobPass], led: list[JobPass]) -> None:

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.precision import format_of
-from paritylab._core.site import Line
+from paritylab._core import EPSILON, Line, format_of
 from paritylab._core.torch_private import (
     backward_hooks,
     function_of,
@@ -25,14 +23,8 @@ from paritylab._instrument.tracing.stack import Origin, definition, handled_call
 from paritylab._instrument.tracing.trace import Operation, Role, Scope, Slot
 from paritylab._instrument.tracing.values import Values, host_copy, is_plain, unseen
 
-NAMESPACES = {
-    "Tensor": Tensor,
-    "functional": nn.functional,
-    "torch": torch,
-    "linalg": torch.linalg,
-    "special": torch.special,
-    "fft": torch.fft,
-}
+NAMESPACES: dict[str, Any] = {"Tensor": Tensor, "functional": nn.functional, "torch": torch}
+NAMESPACES |= {"linalg": torch.linalg, "special": torch.special, "fft": torch.fft}
 _TENSOR_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
 _QUESTIONS = frozenset(
     {"size", "dim", "numel", "stride", "len", "set", "hash", "is_floating_point", "is_contiguous", "untyped_storage"}
@@ -211,15 +203,12 @@ class Operators(TorchFunctionMode):
             ran_inside = made is not None and self.operations[made].function == kind.__name__
             stack = self._applied.get(kind, stack) if ran_inside else stack
             inputs = [source for source in sources if source is not None]
-            operation = Operation(
-                kind.__name__, Role.FUNCTION, self.scope, stack, inputs, returns=returns(kind.backward)
-            )
+            operation = Operation(kind.__name__, Role.FUNCTION, self.scope, stack, inputs)
+            operation.returns = returns(kind.backward)
             if not (line := definition(kind.backward)) and kind.__name__ == "BackwardHookFunction" and self.scope:
                 hooks = backward_hooks(self._modules.get(self.scope[-1][0], self._modules[""]))
-                line, operation.name = (
-                    (*(line for hook in hooks.values() for line in definition(hook)),),
-                    "backward hook",
-                )
+                line = tuple(line for hook in hooks.values() for line in definition(hook))
+                operation.name = "backward hook"
             operation.stack, operation.library = (*line[:1], *stack), "" if line else kind.__module__
             self.operations.append(operation)
             self._functions[node] = len(self.operations) - 1

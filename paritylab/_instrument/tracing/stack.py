@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paritylab._core.site import Line
+from paritylab._core import Line
 
 _TORCH, _OWN = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 _WRAPPERS = ("/torch/distributed/fsdp/", "/torch/nn/parallel/", "/deepspeed/runtime/", "/fairscale/nn/")

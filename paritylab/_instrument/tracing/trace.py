@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from paritylab._core.site import Line
+from paritylab._core import Line
 
 Call = tuple[str, int]
 """A module, and which of its calls."""
@@ -87,7 +87,7 @@ class Crossing:
     """Whose code handed the tensor over."""
     before: int
     stack: tuple[Line, ...]
-    """Of the module's call."""
+    """The lines that called the module."""
     receiver: int | None = None
     """The value after the boundary, if a gradient can come back through it. Its gradient is the crossing's."""
     again: Tensor | None = None
@@ -102,7 +102,7 @@ class OperatorTrace:
     crossings: dict[Gate, Crossing] = field(default_factory=dict)
     """In the order of the forward pass."""
     parameters: dict[str, list[int]] = field(default_factory=dict)
-    """The values of those that were asked for."""
+    """For each parameter that was asked for, its positions in `values`."""
     classes: dict[str, str] = field(default_factory=dict)
     arguments: dict[Call, dict[str, Any]] = field(default_factory=dict)
     """The settings that each call is given, and the gates of its tensors."""

@@ -1,4 +1,4 @@
-"""Transcribing a pass at the boundaries of its modules. With a guide, the pass goes on from the guide's values."""
+"""Tracing a pass at the boundaries of its modules. With a guide, each module gets the guide's values as inputs."""
 
 import contextlib
 import functools
@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paritylab._core import map_tensors, named_tensors
 from paritylab._core.torch_private import in_functorch_transform
-from paritylab._core.trees import map_tensors, named_tensors
 from paritylab._instrument.tracing.distances import gap
 from paritylab._instrument.tracing.guide import Guide
 from paritylab._instrument.tracing.operators import Operators, tensors_in
 from paritylab._instrument.tracing.stack import origin
 from paritylab._instrument.tracing.trace import LOSS_GATE, Call, Crossing, Gate, Operation, OperatorTrace, Role
 from paritylab._instrument.tracing.values import Values, host_copy, is_plain, unseen
-from paritylab._measure.trace import ROOT, Trace
+from paritylab._measure import ROOT, Trace
 
 
 def bound(module: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -31,11 +31,8 @@ def bound(module: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str
     with contextlib.suppress(TypeError, ValueError):  # the call itself will say what is wrong
         given = inspect.signature(module.forward).bind(*args, **kwargs)
         given.apply_defaults()
-        return {
-            name: gates.get(id(value), value)
-            for name, value in given.arguments.items()
-            if id(value) in gates or value is None or type(value) in (bool, int, float, str)
-        }
+        is_kept = lambda value: id(value) in gates or value is None or type(value) in (bool, int, float, str)
+        return {name: gates.get(id(value), value) for name, value in given.arguments.items() if is_kept(value)}
     return {}
 
 
@@ -122,11 +119,8 @@ class OperatorTracer:
             return name, 0
         trace, own = self._trace, host_copy(first)
         earlier = {gate.call: trace.tensor_at(gate) for gate in reversed(trace.crossings) if gate.entering}
-        gaps = {
-            call: gap(own, tensor)
-            for call, tensor in earlier.items()
-            if call[0] == name and tensor is not None and tensor.shape == own.shape
-        }
+        inputs = {call: tensor for call, tensor in earlier.items() if call[0] == name and tensor is not None}
+        gaps = {call: gap(own, tensor) for call, tensor in inputs.items() if tensor.shape == own.shape}
         return min(gaps, key=gaps.__getitem__, default=(name, 0))
 
     def _entered(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:

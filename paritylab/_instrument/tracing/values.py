@@ -21,7 +21,7 @@ def unseen() -> Iterator[None]:
 
 
 def is_plain(tensor: Any) -> TypeGuard[Tensor]:
-    """Others, such as a DTensor or a parameter that a wrapper has freed, cannot be read as they are."""
+    """Whether it is an ordinary tensor that can be read, unlike a DTensor or a parameter that FSDP has freed."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         return False
     return not (tensor.is_meta or tensor.is_inference()) and bool(tensor.untyped_storage().size() or not tensor.numel())

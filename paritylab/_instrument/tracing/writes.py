@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from paritylab._core.site import Line
+from paritylab._core import Line
 from paritylab._instrument.tracing.operators import name_of, tensors_in
 from paritylab._instrument.tracing.stack import origin
 from paritylab._instrument.tracing.values import host_copy, is_plain, unseen
-from paritylab._state import Shard
-from paritylab._state.names import is_a
-from paritylab._state.shards import shard_of
+from paritylab._measure.assembly import same_values
+from paritylab._state import Shard, is_a, shard_of
 
 
 class Write(NamedTuple):
@@ -32,7 +31,7 @@ def _memory(tensor: Tensor) -> int:
 
 class Writes(TorchFunctionMode):
     def __init__(self, read: Callable[[str], Shard | None], stage: Callable[[], str | None]) -> None:
-        """`read` gives this rank's piece of the tensor, if there is one by now. No `stage` means nothing to watch."""
+        """`read` gives this rank's shard of the tensor, if there is one by now. No `stage` means nothing to watch."""
         super().__init__()
         self._read, self._present_stage = read, stage
         self._watched, self._stage = 0, ""
@@ -44,12 +43,7 @@ class Writes(TorchFunctionMode):
             self._watched = _memory(shard.values) if shard else 0
             now = shard and Shard(host_copy(shard.values), shard.region)
             last = self.history[-1].shard if self.history else None
-            if now and last:
-                same = now.values.shape == last.values.shape and bool(
-                    ((now.values == last.values) | (now.values.isnan() & last.values.isnan())).all()
-                )
-            else:
-                same = bool(self.history) and now is last
+            same = same_values(now.values, last.values) if now and last else bool(self.history) and now is last
         if not same:
             self.history.append(Write(self._stage, operator, stack, now))
 

@@ -6,9 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.gaps import Gaps, relative
-from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
+from paritylab._core import CARRIED, EPSILON, GRADIENTS, Gaps, Key, Kind, relative
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median
 from paritylab._judge.floors import Noise

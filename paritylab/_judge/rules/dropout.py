@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON
-from paritylab._core.words import counted
+from paritylab._core import EPSILON, counted
 from paritylab._judge import policy
 from paritylab._judge.reasons import Doubt, Reason
 from paritylab._judge.rules.inputs import Header
@@ -172,9 +171,8 @@ def wired_differently(candidate: list[Header], reference: list[Header], compute:
     """Differences that may be harmless, such as a layer that is applied in chunks, or dropout before a ReLU."""
     for name, seen, expected in _modules_that_differ(candidate, reference):
         if len(seen) != len(expected):
-            return Reason.DROPOUT_COUNT(
-                name=name, seen=counted(len(seen), "time"), expected=counted(len(expected), "time")
-            )
+            times = counted(len(seen), "time"), counted(len(expected), "time")
+            return Reason.DROPOUT_COUNT(name=name, seen=times[0], expected=times[1])
     rtol = policy.SAME_DROPPED * math.sqrt(EPSILON[compute])
     for name, seen, expected in _paired_sums("inputs", candidate, reference):
         if not math.isclose(seen[0], expected[0], rel_tol=rtol):

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paritylab._core.formats import EPSILON, coarsest
-from paritylab._core.gaps import Gaps
-from paritylab._core.keys import CARRIED, Key, Kind
+from paritylab._core import CARRIED, EPSILON, Gaps, Key, Kind, coarsest
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import padded_norms
 from paritylab._judge.policy import SAME_SETTING
@@ -40,9 +38,7 @@ def undeclared_formats(gaps: Gaps, seen: np.ndarray, expected: np.ndarray, terms
 
 def broken_tie(ties: Mapping[str, str], other_parameters: Collection[str]) -> str | None:
     """A further name of one side's tied weight, if the other side has two separate parameters in its place."""
-    return next(
-        (alias for alias, first in ties.items() if alias in other_parameters and first in other_parameters), None
-    )
+    return next((name for name, first in ties.items() if name in other_parameters and first in other_parameters), None)
 
 
 def not_restored(gaps: Gaps, units: Units, terms: Terms, apart: float) -> np.ndarray:

@@ -10,8 +10,7 @@ import ipywidgets as widgets
 from paritylab._api.diffing import Folders, FollowingRun
 from paritylab._api.result import Result
 from paritylab._api.run import Run
-from paritylab._core.errors import ParityError
-from paritylab._core.words import listed
+from paritylab._core import ParityError, listed
 from paritylab._launch.client import server
 from paritylab._launch.settings import Settings
 from paritylab._notebook.lab.board import Board
@@ -24,7 +23,7 @@ from paritylab._notebook.lab.scripts_form import ScriptsForm
 from paritylab._notebook.lab.shelf import Shelf
 from paritylab._notebook.lab.standby import Standby
 from paritylab._notebook.lab.tools import problem
-from paritylab._result.tolerance import Tolerance
+from paritylab._result import Tolerance
 from paritylab._views.report import render
 from paritylab.examples.investigations import INVESTIGATIONS
 

@@ -7,12 +7,12 @@ import ipywidgets as widgets
 
 from paritylab._api.result import Result
 from paritylab._api.run import remember
-from paritylab._core.errors import ParityError
-from paritylab._core.words import counted
+from paritylab._core import ParityError, counted
 from paritylab._notebook.lab.controls import Html, button, dropdown, entry, on_change, reveal, row
 from paritylab._notebook.lab.plots import Plots
 from paritylab._notebook.lab.tools import Tools, problem
-from paritylab._result.tolerance import CHOICES, Tolerance
+from paritylab._result import Tolerance
+from paritylab._result.tolerance import CHOICES
 from paritylab._views import report
 
 _MOST_OVERLAYS = 3

@@ -62,7 +62,7 @@ class Folded:
 
 
 def _with_parts(widget: Any) -> Iterator[Any]:
-    """Its parts come before it."""
+    """A widget and all the widgets within it. The inner ones come first."""
     for part in (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)):
         yield from _with_parts(part) if isinstance(part, widgets.Widget) else ()
     yield widget

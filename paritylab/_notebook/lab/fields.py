@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._core.options import Option
 from paritylab._notebook.lab.controls import checkbox, disconnect, dropdown, entry, hint, on_change, reveal, row
 

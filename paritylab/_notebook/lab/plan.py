@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from paritylab._api.comparison import launch
 from paritylab._api.run import Run
 from paritylab._launch.settings import Settings
-from paritylab._result.tolerance import Tolerance
+from paritylab._result import Tolerance
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Plan:
 
     start: Callable[[str | Tolerance], Run]
     named: dict[str, Any] = field(default_factory=dict)
-    """What the names in it meant."""
+    """The objects that the form's names stood for when Run was pressed."""
     heading: str = ""
     can_pause: bool = True
 

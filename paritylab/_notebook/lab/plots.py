@@ -9,8 +9,7 @@ import ipywidgets as widgets
 import numpy as np
 
 from paritylab._notebook.lab.controls import Html, button, checkbox, dropdown, entry, on_change, reveal, row
-from paritylab._result import Outcome
-from paritylab._result.log import Series
+from paritylab._result import Outcome, Series
 from paritylab._views import charts, report, tensor_charts, text
 from paritylab._views.grid import PHASES, View, default_view, key_of_first, step_span, tensor_at, values_of
 
@@ -41,7 +40,7 @@ class Plots:
         self.reset()
 
     def reset(self) -> None:
-        """For another run."""
+        """Forget the user's choices of view, before another run."""
         self._chosen = False
         """The user has picked a view. Until then it is the one that suits the verdict."""
         self._selected: tuple[Series, int] | None = None

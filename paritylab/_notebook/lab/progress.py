@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from paritylab._api.diffing import FollowingRun
 from paritylab._api.run import Run
-from paritylab._core.words import counted
+from paritylab._core import counted
 
 # Drawing takes at most this share of a core, and no more frames than the eye needs.
 _DRAWING_SHARE, _FRAME_SECONDS, _IDLE_SECONDS = 0.015, 0.4, 1.0
@@ -43,9 +43,8 @@ class Progress:
     def words(self) -> str:
         run, total = self.run, self.run._about.steps
         done = run.steps_done
-        extent = (
-            f"{done} of {counted(total, 'step')}" if done < total or (run.done and total) else counted(done, "step")
-        )
+        shows_total = done < total or (run.done and total)
+        extent = f"{done} of {counted(total, 'step')}" if shows_total else counted(done, "step")
         if isinstance(run, FollowingRun) and run.state == "finished":
             return f"Finished: {extent}. Watching for a new recording."
         if self._since and self._since[1] < done < total and run.state == "running":

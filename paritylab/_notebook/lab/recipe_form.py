@@ -9,9 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from paritylab._api.comparison import check_recipes
-from paritylab._core.errors import ParityError, RecipeError
-from paritylab._core.options import options_of
-from paritylab._core.words import counted, listed
+from paritylab._core import ParityError, RecipeError, counted, listed, options_of
 from paritylab._diagnose.differences import like_for_like
 from paritylab._launch.placement import gpu_count, place
 from paritylab._launch.settings import Settings
@@ -26,14 +24,8 @@ from paritylab.examples.faults import FAULTS, check_faults_are_reached
 from paritylab.recipe import Recipe, check_runnable
 
 _CANDIDATE_FIELDS = ("precision", "microbatches", "checkpoint", "checkpoint_kind", "compile", "sync_batchnorm")
-_LABELS = {
-    "world_size": "Ranks",
-    "offload": "Offload",
-    "offload_optimizer": "Offload optimizer",
-    "offload_param": "Offload parameters",
-    "stage": "Stage",
-    "precision": "Precision",
-}
+_LABELS = {"world_size": "Ranks", "offload": "Offload", "offload_optimizer": "Offload optimizer"}
+_LABELS |= {"offload_param": "Offload parameters", "stage": "Stage", "precision": "Precision"}
 _REFERENCES = {"split like the candidate": "alike", "in one process": "plain", "as written": "written"}
 _SAME, _NO_FAULT = "the same recipe", "none"
 _FIRST_ENGINE, _FIRST_RECIPE, _FIRST_STEPS = "FSDP2", built_in("gpt"), 30
@@ -145,7 +137,7 @@ class RecipeForm:
             self.refresh()
 
     def _candidate_chosen(self) -> None:
-        """Its options are what the user has just asked for."""
+        """The user has picked another candidate, so its options replace those in the widgets."""
         if not self._quiet:
             self._engine_chosen, self._offered = False, None
             self.engine_fields.touched.clear()
@@ -153,7 +145,7 @@ class RecipeForm:
             self.refresh()
 
     def load(self, investigation: str | None) -> None:
-        """One of the five, or with None the first example."""
+        """Load one of the five investigations, or with None the first example."""
         with self._setting():
             recipe, candidate, trusted, steps = _FIRST_RECIPE, _SAME, "plain", _FIRST_STEPS
             if investigation:
@@ -208,20 +200,11 @@ class RecipeForm:
         named = {name: self._shelf.get(name) for name in (self.recipe.value, self.candidate.value, converter) if name}
         if converter and named[converter] is None:
             raise RecipeError(f"{converter} is no longer defined in this notebook. Run its cell again.")
-        settings = Settings(
-            steps=self.steps.value,
-            device=self.device.value,
-            stop_at_first=self.stop_at_first.value,
-            drift=self.drift.value,
-            same_start=self.same_start.value,
-            convert=named.get(converter or ""),
-        )
+        chosen = {n: getattr(self, n).value for n in ("steps", "device", "stop_at_first", "drift", "same_start")}
+        settings = Settings(**chosen, convert=named.get(converter or ""))
         if self.fault.value != _NO_FAULT:
             candidate = plant(candidate, self.fault.value, step=self.fault_step.value)
         check_recipes({"reference": reference, "candidate": candidate}, settings.steps)
         check_faults_are_reached(candidate, settings.steps)
-        return Plan(
-            starter(reference, candidate, settings),
-            named,
-            self._question[1] if self.candidate.value == self._question[0] else "",
-        )
+        question = self._question[1] if self.candidate.value == self._question[0] else ""
+        return Plan(starter(reference, candidate, settings), named, question)

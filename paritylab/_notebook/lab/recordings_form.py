@@ -6,8 +6,7 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from paritylab._api.diffing import follow, parsed_names
-from paritylab._core.errors import RecipeError
-from paritylab._core.formats import EPSILON
+from paritylab._core import EPSILON, RecipeError
 from paritylab._notebook.lab.controls import dropdown, entry, on_change, row
 from paritylab._notebook.lab.plan import Plan
 from paritylab._store.recording import Folders

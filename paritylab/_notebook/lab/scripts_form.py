@@ -6,8 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from paritylab._api.script_flags import side_named
-from paritylab._core.errors import RecipeError
-from paritylab._core.options import options_of
+from paritylab._core import RecipeError, options_of
 from paritylab._core.secrets import redacted
 from paritylab._launch.settings import FOR_SCRIPTS, Settings
 from paritylab._notebook.lab.controls import Folded, entry, on_change, row

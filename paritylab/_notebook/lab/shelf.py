@@ -8,7 +8,7 @@ from typing import Any
 
 from paritylab._api.code_generation import user_names
 from paritylab._api.flags import Names
-from paritylab._core.errors import RecipeError
+from paritylab._core import RecipeError
 from paritylab.examples.investigations import investigation
 from paritylab.examples.recipes import RECIPES
 from paritylab.recipe import Recipe

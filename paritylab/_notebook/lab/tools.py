@@ -8,15 +8,15 @@ from typing import Any
 import ipywidgets as widgets
 
 from paritylab._api.result import Result, write_report
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._notebook.lab.controls import Html, button, entry, reveal, row
-from paritylab._result.log import Series
+from paritylab._result import Series
 from paritylab._views.grid import key_of_first
 from paritylab._views.report import render
 
 
 def unused_path(typed: str, default: str) -> Path:
-    """Numbered, if the name is taken."""
+    """A path with this name, or with a number added if that is taken."""
     wanted = Path(typed.strip() or default).expanduser()
     numbered = (wanted.with_name(f"{wanted.stem}-{number}{wanted.suffix}") for number in range(2, 10**6))
     return next(free for free in numbered if not free.exists()) if wanted.exists() else wanted
@@ -81,7 +81,7 @@ class Tools:
         return result.inspect(focus[1], *focus[0])._repr_html_()
 
     def forget(self) -> None:
-        """What was shown belongs to another result."""
+        """Clear the tools' output, which belongs to another result."""
         self._epoch += 1
         self.notice.show("")
 

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 from paritylab._api.result import Result
 from paritylab._api.run import remember
 from paritylab._api.sweeping import Sweep
-from paritylab._core.errors import ParityError
+from paritylab._core import ParityError
 from paritylab._notebook.lab.board import Board
 from paritylab._notebook.lab.controls import Html, button, entry, row
 from paritylab._notebook.lab.standby import Standby
