@@ -3,16 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 600
 
-.PHONY: lab test test-slow test-gpu lint notebooks
+.PHONY: lab test test-fast test-gpu lint notebooks
 
 lab: .venv/.lab
 	$(BIN)/paritylab lab notebooks
 
 test: .venv/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST)
 
-test-slow: .venv/.dev
-	$(PYTEST) -m slow
+test-fast: .venv/.dev
+	$(PYTEST) -m fast
 
 # Installs nothing, since GPU machines are often offline. Without a .venv it uses $(PYTHON) as it is.
 test-gpu:

@@ -56,7 +56,8 @@ def found_as_planted(result, planted):
 def outcome_of(result):
     """What a refactoring must not change: the verdict, and the step, tensor and signature of each finding."""
     findings = [f"step {one.step} {one.phase} {one.tensor} ({one.signature})" for one in result.findings]
-    return {"summary": result.summary, "outcome": "; ".join([result.verdict, *findings])}
+    rules = [*(one.rule for one in result.findings[:1]), *dict.fromkeys(result.reason_codes)]
+    return {"summary": result.summary, "outcome": "; ".join([result.verdict, *findings]), "rules": rules}
 
 
 def score_fault(fault, bed):
@@ -145,6 +146,7 @@ def score(trial, modes):
         except paritylab.ParityError as error:
             scores = {"as expected": False, "summary": f"Error: {str(error)[-400:]}", "error": True}
         row[f"{mode} summary"], row[f"{mode} outcome"] = scores.pop("summary"), scores.pop("outcome", "error")
+        row[f"{mode} rules"] = scores.pop("rules", [])
         if not scores.pop("as expected"):
             print(f"{mode} {label(*trial)}\n    {row[f'{mode} summary']}", flush=True)
         row |= scores
@@ -223,6 +225,9 @@ def main():
         if len(rows):
             print(f"\n{title}")
             report(rows)
+    print("\nHow often each rule decided the verdict")
+    counts = {mode: table[f"{mode} rules"].explode().value_counts() for mode in options.modes}
+    print(pd.DataFrame(counts).fillna(0).astype(int).to_string())
     if options.verdicts:
         compare_verdicts(table, options.modes, options.verdicts)
 

@@ -24,6 +24,11 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_itemcollected(item):
+    if item.path.parent.name == "unit":
+        item.add_marker("fast")
+
+
 @pytest.fixture(scope="session")
 def chromium():
     names = [os.environ.get("CHROMIUM"), "chromium", "chromium-browser", "google-chrome"]

@@ -16,6 +16,8 @@ from paritylab import Hooks, Recipe, compare
 from paritylab.examples import plant
 
 ROOT = Path(__file__).parents[1]
+PATIENCE = 500
+"""Seconds that a test waits for a process. It is below pytest's own limit, so that the error names the process."""
 
 
 def where(result):
@@ -49,7 +51,7 @@ def free_port():
 
 
 def run(*command, expect=0, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **{"timeout": PATIENCE} | options)
     assert done.returncode == expect, done.stdout[-3000:] + done.stderr[-5000:]
     return done
 

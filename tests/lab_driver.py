@@ -7,11 +7,10 @@ import re
 import secrets
 import subprocess
 import sys
-import time
 import urllib.request
 
 import nbformat
-from helpers import ROOT, free_port
+from helpers import ROOT, free_port, wait_until
 
 PATIENCE = 90_000
 BROWSER_FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -27,6 +26,9 @@ def jupyterlab(folder):
     (settings / "tracker.jupyterlab-settings").write_text(json.dumps({"windowingMode": "none"}))
     (quiet := folder / "settings" / "@jupyterlab" / "apputils-extension").mkdir()
     (quiet / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
+    # If an autosave is written but not yet answered, a manual save opens a "File Changed" dialog and waits for ever.
+    (documents := folder / "settings" / "@jupyterlab" / "docmanager-extension").mkdir()
+    (documents / "plugin.jupyterlab-settings").write_text(json.dumps({"autosave": False}))
     places = {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "JUPYTER_DATA_DIR": "data"}
     environment = os.environ | {name: str(folder / place) for name, place in places.items()}
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
@@ -39,16 +41,19 @@ def jupyterlab(folder):
     )
     address = lambda path: f"http://127.0.0.1:{port}/{path}?token={token}"
     try:
-        while True:
-            assert server.poll() is None
-            with contextlib.suppress(OSError):
-                urllib.request.urlopen(address("api/status"))
-                break
-            time.sleep(0.2)
+        wait_until(lambda: _answers(address("api/status")), server)
         yield address
     finally:
         server.terminate()
-        server.wait()
+        try:
+            server.wait(PATIENCE / 1000)
+        finally:
+            server.kill()
+
+
+def _answers(address):
+    with contextlib.suppress(OSError):
+        return urllib.request.urlopen(address, timeout=10).status == 200
 
 
 class Notebook:
@@ -69,9 +74,14 @@ class Notebook:
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
 
+    def settle(self, promise):
+        """Playwright's `evaluate` has no time limit. A dialog is the usual cause of a wait, so the error quotes it."""
+        limit = f"new Promise(resolve => setTimeout(resolve, {PATIENCE}, false))"
+        settled = self.page.evaluate(f"Promise.race([{promise}.then(() => true), {limit}])")
+        assert settled, (promise, self.page.locator(".jp-Dialog").all_inner_texts())
+
     def command(self, name, **arguments):
-        script = "([name, given]) => window.jupyterapp.commands.execute(name, given).then(() => null)"
-        self.page.evaluate(script, [name, arguments])
+        self.settle(f"window.jupyterapp.commands.execute({json.dumps(name)}, {json.dumps(arguments)})")
 
     def cell(self, index):
         return self.page.locator(".jp-Cell").nth(index)
@@ -99,7 +109,7 @@ class Notebook:
         return nbformat.read(self.path, 4)
 
     def restart(self):
-        self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel().then(() => null)")
+        self.settle(f"{_PANEL}.sessionContext.restartKernel()")
         self.wait_for_kernel()
 
 

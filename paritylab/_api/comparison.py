@@ -106,7 +106,12 @@ def start(
     precision: Literal["tf32", "bf16", "fp16"] | None = None,
     keep_files: str | os.PathLike[str] | None = None,
 ) -> Run:
-    """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await."""
+    """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await.
+
+    >>> run = paritylab.start(recipe, recipe, steps=3)
+    >>> run.wait().verdict, run.state
+    ('identical', 'finished')
+    """
     given = {name: value for name, value in locals().items() if name not in ("reference", "candidate")}
     given["steps"] = usual_steps(reference, candidate) if steps is None else steps
     given["drift"] = usual_drift(reference, candidate, tolerance) if drift is None else drift
@@ -119,6 +124,10 @@ def compare(
     reference: Comparable, candidate: Comparable, steps: int | None = None, *, progress: bool = False, **settings: Any
 ) -> Result:
     """Train both sides, and judge the difference. Each is a Recipe, a Script or a tape's folder.
+
+    >>> recipe = paritylab.examples.mlp()
+    >>> paritylab.compare(recipe, paritylab.examples.plant(recipe, "scaled-gradient", step=2), steps=4).summary
+    'Diverged at step 2, in the gradient of fc3.weight: constant ratio.'
 
     Args:
         steps: Optimizer steps. By default 20, or as many as a shorter tape has.
@@ -147,7 +156,11 @@ def compare(
 
 
 def assert_parity(reference: Comparable, candidate: Comparable, steps: int | None = None, **settings: Any) -> Result:
-    """As `compare`, but raises AssertionError with the finding on "diverged" and on "inconclusive"."""
+    """As `compare`, but raises AssertionError with the finding on "diverged" and on "inconclusive".
+
+    >>> paritylab.assert_parity(recipe, recipe.replace(microbatches=2), steps=3).verdict
+    'rounding'
+    """
     __tracebackhide__ = True
     result = compare(reference, candidate, steps, **{"stop_at_first": True, **settings})
     if not result.ok:

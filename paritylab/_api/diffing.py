@@ -38,6 +38,9 @@ def diff(
 ) -> Result:
     """Judge two recordings. Each is a folder, or a list of folders with one for each node.
 
+    >>> paritylab.diff("before", "after").summary
+    'Identical: every compared tensor has the same bits over 3 steps.'
+
     Args:
         twin: The reference recorded again with `twin=True`. Its drift becomes the floor.
         names: The candidate's module names, each with the reference's name for it.

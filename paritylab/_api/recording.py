@@ -17,6 +17,11 @@ def record(
 ) -> Recorder:
     """Record the training inside a `with` block, on every rank, for `paritylab.diff`.
 
+    >>> with paritylab.record("run") as recorder:
+    ...     train(steps=3)
+    >>> recorder.steps
+    3
+
     Args:
         model: As it is called, with its wrappers. Found through torch's hooks if it is left out.
         optimizer: Likewise.

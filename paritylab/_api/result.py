@@ -69,7 +69,11 @@ class Result(Outcome):
         return result
 
     def explain(self) -> Explanation:
-        """Rerun with the differing options switched back, and return the smallest set that still diverges."""
+        """Rerun with the differing options switched back, and return the smallest set that still diverges.
+
+        >>> sorted(result.explain())
+        ['hooks.after_backward']
+        """
         if self.first is None:
             raise ParityError(f"There is no divergence to explain. {self.summary}")
         if self._investigator is None:
@@ -86,7 +90,11 @@ class Result(Outcome):
         return self._investigator
 
     def inspect(self, step: int | None = None, phase: str | None = None, tensor: str | None = None) -> Inspection:
-        """Rerun, and fetch a tensor of both sides with the step's batch and state: by default the first finding's."""
+        """Rerun, and fetch a tensor of both sides with the step's batch and state: by default the first finding's.
+
+        >>> result.inspect(tensor="fc3.weight").difference.shape
+        torch.Size([64, 64])
+        """
         investigator = self._rerunner("inspect")
         step, key, least_error = choosing.tensor_of(self, step, phase, tensor)
         capture = investigator.inspect(step, key, least_error)
@@ -95,7 +103,11 @@ class Result(Outcome):
         return Inspection(step, key, capture)
 
     def locate(self, finding: Finding | None = None) -> Site:
-        """Rerun, and find the module, operator and line at fault: for the first finding, or another of `findings`."""
+        """Rerun, and find the module, operator and line at fault: for the first finding, or another of `findings`.
+
+        >>> result.locate().summary
+        'The fault is in a hook, at mul_.'
+        """
         finding, key = choosing.finding_of(self, finding, "locate")
         if finding not in self._sites:
             self._sites[finding] = Site.at(self._rerunner("locate").locate(finding, key, self._about.coarsest_format))
@@ -167,7 +179,12 @@ class Result(Outcome):
 
 
 def load(path: Path, *, size_limit: int = storage.SIZE_LIMIT) -> Any:
-    """The Result in a file that `result.save` wrote, or the recording or tape in a folder."""
+    """The Result in a file that `result.save` wrote, or the recording or tape in a folder.
+
+    >>> result.save("fault.parity")
+    >>> paritylab.load("fault.parity").first.where
+    'step 2, in the gradient of fc3.weight'
+    """
     path = pathlib.Path(path).expanduser()
     if path.is_dir():
         return Tape(path) if index_files(path) else Recording(path)

@@ -118,6 +118,9 @@ def tape(
 ) -> Tape:
     """Run a script or recipe for some steps, and save its weights and gradients. The folder then stands for a side.
 
+    >>> paritylab.tape(recipe, "golden", steps=2)
+    <Tape golden: 2 steps on 1 rank>
+
     Args:
         dropout: It is turned off unless this is "keep", since the side to come may not draw the same masks.
         batches: "taped" also stores the DataLoaders' batches, for the side that will follow.

@@ -218,6 +218,9 @@ def sweep(
 ) -> Sweep:
     """Compare every combination of the grid's values with the reference.
 
+    >>> paritylab.sweep(recipe, {"precision": ["fp32", "bf16"]}, steps=2, progress=False).summary
+    '2 cells: 1 identical, 1 rounding'
+
     Args:
         grid: Recipe fields and engine options, each with a list of values or a dict from labels to values.
         candidate: The recipe that the values are set on; by default, the reference.

@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from paritylab._core import ParityError
 from paritylab._instrument.taping.plan import Plan
@@ -41,8 +40,6 @@ class JobRunner:
         self._running: JobRun | None = None
         self._activity = ""
         self.runs: list[RunRecord] = []
-        self.kept_tapes: Path | None = None
-        """Where the tapes go if they are to outlive the comparison."""
         self.counts: Counter[str] = Counter()
         self.emit = self._events.put
 
@@ -127,7 +124,7 @@ class JobRunner:
         if self._running:
             self.wait(self._running)
         status = self._workspace.scratch / str(len(self.runs))
-        folder = plan.folder or f"{(self.kept_tapes or status.parent) / status.name}-tape"
+        folder = plan.folder or f"{self._workspace.tapes / status.name}-tape"
         plan = dataclasses.replace(plan, folder=folder, status=str(status), declared=launcher.declared)
         self._running = JobRun(label, launcher, plan, self.settings.timeout, self._workspace)
         return self._running

@@ -60,7 +60,9 @@ class Workspace(contextlib.ExitStack):
         self._keep = Path(keep_files) if keep_files else None
         self._since = time.time_ns()
         self.scratch = self.enter_context(scratch_folder())
-        """Every run can write here: it holds the tapes, and the pipes on which runs report."""
+        """Every run can write here: it holds the pipes on which runs report."""
+        self.tapes = self.scratch
+        """Where the runs' tapes go. It is another folder if they are to outlive the comparison."""
         self._roots = {"/": self.scratch}
         if os.access(_SHARED_MEMORY, os.W_OK):
             self._roots[_SHARED_MEMORY] = self.enter_context(scratch_folder(_SHARED_MEMORY))
@@ -91,7 +93,7 @@ class Workspace(contextlib.ExitStack):
         kept = self._new_kept_run(label)
         sandbox = Sandbox(
             roots={folder: str(root) for folder, root in roots.items()},
-            shared=[str(self.scratch), str(tape)],
+            shared=[str(self.scratch), str(self.tapes), str(tape)],
             caches=[],
             hidden=list(map(str, self._kept_runs())),  # a script that looks for checkpoints must not find these
             pipe=str(status / "pipe"),

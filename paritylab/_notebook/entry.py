@@ -28,6 +28,9 @@ def lab(
 ) -> Any:
     """Widgets to set up a comparison, watch it train and look into the result.
 
+    >>> paritylab.lab(recipe, recipe.replace(microbatches=2), steps=2).start().wait().steps
+    2
+
     Args:
         recipe: Offered first, before the notebook's other recipes and the built-in ones. A name will do. A script,
             a command or a tape's folder becomes the reference. A result or a sweep opens for viewing.

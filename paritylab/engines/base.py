@@ -110,8 +110,6 @@ class Engine:
 
     library: ClassVar[str | None] = None
     """The optional package that it needs."""
-    shares_gpu: ClassVar[bool] = False
-    """Has no effect: the ranks of any engine can share a GPU."""
     places_model: ClassVar[bool] = False
     """Whether `wrap` wants the model on the CPU and moves it itself."""
     writable: ClassVar[bool] = False

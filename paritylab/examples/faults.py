@@ -61,7 +61,11 @@ class Fault(NamedTuple):
 
 
 def plant(recipe: Recipe, fault: str, *, tensor: str | None = None, step: int = 0, size: float | None = None) -> Recipe:
-    """`recipe` with a fault in one parameter (by default a middle weight) from `step` on."""
+    """`recipe` with a fault in one parameter (by default a middle weight) from `step` on.
+
+    >>> paritylab.compare(recipe, paritylab.examples.plant(recipe, "zero-gradient"), steps=1).first.signature
+    'zero'
+    """
     key = str(fault).lower().replace("_", "-").replace(" ", "-")
     if key not in FAULTS:
         raise RecipeError(f"There is no fault {fault!r}. Choose one of {', '.join(FAULTS)}.")

@@ -56,7 +56,6 @@ def needs_pretrained(name):
             pytest.skip(f"{name} is neither cached nor reachable: {type(error).__name__}")
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("large")
 def test_pretrained_distilgpt2_is_clean_and_a_doubled_gradient_is_named(device, tmp_path):
     needs("transformers")

@@ -58,7 +58,7 @@ def test_digests_tell_equal_runs_from_those_one_bit_apart(device, tmp_path):
         train(tmp_path / name, device)
     train(tmp_path / "nudged", device, edit=last_bit)
     assert diff(tmp_path / "one", tmp_path / "two").verdict == "identical"
-    assert diff(tmp_path / "one", tmp_path / "nudged").verdict != "identical"
+    assert diff(tmp_path / "one", tmp_path / "nudged").verdict == "rounding"
 
 
 SCRIPT = """

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 import torch
-from helpers import hooked
+from helpers import PATIENCE, hooked, wait_until
 from torch import nn
 
 import paritylab
@@ -163,8 +163,7 @@ except KeyboardInterrupt as interrupt:
 """
     try:
         request = client.execute(code)
-        while not (tmp_path / "step4").exists():
-            time.sleep(0.05)
+        wait_until((tmp_path / "step4").exists)
         if how == "interrupt":
             manager.interrupt_kernel()
             while client.get_shell_msg(timeout=60)["parent_header"]["msg_id"] != request:
@@ -174,7 +173,7 @@ except KeyboardInterrupt as interrupt:
             manager.restart_kernel(now=True)
         else:
             os.kill(manager.provisioner.pid, signal.SIGKILL)
-            manager.provisioner.process.wait()
+            manager.provisioner.process.wait(PATIENCE)
             assert_nothing_is_left(tmp_path)
     finally:
         client.stop_channels()
@@ -185,5 +184,5 @@ def test_the_fork_server_is_started_again_if_it_dies(monkeypatch):
     server = paritylab._launch.client.server
     monkeypatch.chdir(sys.prefix)
     server._process.kill()
-    server._process.wait()
+    server._process.wait(PATIENCE)
     assert compare(REFERENCE, REFERENCE, 1).ok

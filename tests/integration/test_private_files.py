@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from cases.forked import forked_jobs
-from helpers import NAMESPACES, ROOT, run, snapshot, torchrun, wait_until, where
+from helpers import NAMESPACES, PATIENCE, ROOT, run, snapshot, torchrun, wait_until, where
 
 import paritylab
 from paritylab import Script, compare
@@ -60,7 +60,7 @@ def test_two_checks_at_once_with_shell_steps_and_resuming(work, confined):
     checks = [
         subprocess.Popen([*confined, *CHECK, *pair, "--steps=3"], stdout=subprocess.PIPE, text=True) for pair in pairs
     ]
-    assert [check.communicate()[0].split()[0] for check in checks] == ["Rounding:", "Diverged"]
+    assert [check.communicate(timeout=PATIENCE)[0].split()[0] for check in checks] == ["Rounding:", "Diverged"]
     assert not list(Path(os.environ["TMPDIR"]).glob("paritylab-*"))
 
 
@@ -101,7 +101,7 @@ def test_another_writer_is_left_alone_and_causes_no_alarm(tmp_path, monkeypatch)
         check = paritylab.start(forked("out", "waits"), forked("out"), 2, keep_files="kept")
         wait_until(lambda: any("waiting" in log.read_text() for log in tmp_path.glob("kept/*/output.log")))
         Path("draft").write_text("100"), Path("draft").rename("data-seed")
-        result = check.wait()
+        result = check.wait(PATIENCE)
     assert result.verdict == "inconclusive" and "another program changed" in result.reason, result
     assert Path("data-seed").read_text() == "100"
 
@@ -137,7 +137,7 @@ def test_a_trainer_that_resumes_and_rotates_on_1_against_2_ranks_also_after_sigk
 
         wait_until(has_come, check)
         family = psutil.Process(check.pid).children(recursive=True)
-        check.kill(), check.wait()
+        check.kill(), check.wait(PATIENCE)
         alive = psutil.wait_procs(family, timeout=5)[1]
         assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
         assert snapshot(finished_trainer) == before and len(list(temporary.glob("paritylab-*"))) == 1

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, free_port, run, torchrun, where
+from helpers import PATIENCE, ROOT, free_port, run, torchrun, where
 
 import paritylab
 from paritylab._cli.main import main
@@ -62,9 +62,7 @@ def test_doubled_gradient_is_named_and_the_command_exits_1(single, record, tmp_p
     assert "down.weight" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    "wrap", [*(pytest.param(wrap, marks=pytest.mark.slow) for wrap in ("zero", "fsdp1")), "deepspeed"]
-)
+@pytest.mark.parametrize("wrap", ["zero", "fsdp1", "deepspeed"])
 def test_wrappers_are_read_under_the_original_names(wrap, single, record):
     record("wrapped", 2, TRAIN, f"--wrap={wrap}", "--steps=6")
     result = paritylab.diff(single[0], "wrapped", steps=6)
@@ -72,7 +70,6 @@ def test_wrappers_are_read_under_the_original_names(wrap, single, record):
     assert {"up.weight", "up.weight.exp_avg"} <= set(result.table.tensor)
 
 
-@pytest.mark.slow
 def test_tensor_parallel_columns_add_up(record, monkeypatch):
     monkeypatch.setenv("NO_CLIP", "1")
     record("whole", 1, TRAIN, "--steps=5", "--accumulate=2")
@@ -88,7 +85,6 @@ def test_pipeline_stages_make_one_model(record):
     assert result.owners == {0: ["0.weight", "0.bias"], 1: ["2.weight", "2.bias", "4.weight", "4.bias"]}
 
 
-@pytest.mark.slow
 def test_mean_of_means_is_found(single, record):
     record("mean", 1, TRAIN, "--accumulate=4", "--bug=mean", "--steps=3")
     result = paritylab.diff(single[0], "mean")
@@ -107,7 +103,6 @@ def test_clipping_before_unscaling_is_found_and_skipped_steps_stay_aligned(recor
     assert "unscale_" in result.first.advice
 
 
-@pytest.mark.slow
 def test_scheduler_stepped_per_rank_is_found(single, record):
     record("eager", 2, TRAIN, "--wrap=ddp", "--bug=scheduler", "--steps=3")
     assert where(paritylab.diff(single[0], "eager")) == (1, "optimizer", "embed.weight.lr")
@@ -138,7 +133,7 @@ def test_two_agents_record_into_separate_folders(single, tmp_path):
         subprocess.Popen([*recorder, folder, "--", *agent, f"--node-rank={node}", TRAIN, "--wrap=fsdp2"])
         for node, folder in enumerate(folders)
     ]
-    assert [agent.wait() for agent in agents] == [0, 0]
+    assert [agent.wait(PATIENCE) for agent in agents] == [0, 0]
     for given in (folders, tmp_path / "nodes", os.pathsep.join(map(str, folders))):
         assert paritylab.diff(single[0], given).verdict == "rounding"
     with pytest.raises(paritylab.FormatError, match="lacks rank 1 of 2"):
@@ -149,22 +144,22 @@ def test_two_agents_record_into_separate_folders(single, tmp_path):
     ("framework", "tensor"),
     [
         ("trainer", "base_model.model.model.layers.1.self_attn.v_proj.lora_B.default.weight"),
-        pytest.param("lightning", "net.0.weight", marks=pytest.mark.slow),
+        ("lightning", "net.0.weight"),
     ],
 )
 def test_framework_jobs(framework, tensor, record):
     script = SCRIPTS / "train_framework.py"
-    record("alone", 1, script, framework)
+    alone = record("alone", 1, script, framework)
     together = record("together", 2, script, framework)
     healthy = paritylab.diff("alone", "together")
     assert (healthy.verdict, healthy.steps) == ("rounding", 20), healthy
     assert f"{tensor}.clipped" in set(healthy.table.tensor)
+    assert bits(alone) == bits(run(*command(1, script, framework)).stdout)
     assert bits(together) == bits(run(*command(2, script, framework)).stdout)
     record("faulty", 2, script, framework, "double")
     assert where(paritylab.diff("alone", "faulty")) == (7, "gradient", tensor)
 
 
-@pytest.mark.slow
 def test_an_accelerate_loop_with_accumulation_is_aligned_on_optimizer_steps(record):
     for name, ranks in (("alone", 1), ("together", 2)):
         record(name, ranks, SCRIPTS / "train_framework.py", "accelerate")

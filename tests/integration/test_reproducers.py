@@ -39,7 +39,7 @@ def mend_and_run(tmp_path, fault, script):
 @pytest.mark.parametrize(
     ("fault", "shrunk_to", "imports"),
     [
-        pytest.param("collective", "one step on 2 rows", {"torch", "mistakes"}, marks=pytest.mark.slow),
+        ("collective", "one step on 2 rows", {"torch", "mistakes"}),
         ("loop", "1 step on 1 row", {"torch", "mistakes", "paritylab"}),
     ],
 )

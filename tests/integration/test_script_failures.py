@@ -8,13 +8,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from cases.forked import forked_jobs
-from helpers import ROOT, run
+from helpers import PATIENCE, ROOT, run, wait_until
 
 from paritylab import RunError, Script, compare
 
@@ -106,9 +105,7 @@ def test_an_interrupt_ends_every_process_and_removes_the_tapes(sent, scratch):
         env=os.environ | {"TMPDIR": str(scratch)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not hanging():
-        assert check.poll() is None
-        time.sleep(0.05)
+    wait_until(hanging, check)
     assert list(scratch.glob("paritylab-*/*-tape"))
     check.send_signal(sent)
-    assert check.wait() == 130 and not survivors()
+    assert check.wait(PATIENCE) == 130 and not survivors()

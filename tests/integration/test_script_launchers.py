@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, free_port, run, torchrun, where
+from helpers import PATIENCE, ROOT, free_port, run, torchrun, where
 
 import paritylab
 from paritylab import Script, compare
@@ -48,7 +48,7 @@ def test_a_tape_of_two_nodes_is_checked_from_another_folder(tmp_path, monkeypatc
         )
         for node in range(2)
     ]
-    assert [each.wait() for each in agents] == [0, 0]
+    assert [each.wait(PATIENCE) for each in agents] == [0, 0]
     (elsewhere := tmp_path / "elsewhere").mkdir()
     moved = (tmp_path / "nodes").rename(tmp_path / "moved")
     monkeypatch.chdir(elsewhere)

@@ -54,16 +54,17 @@ def test_it_passes_names_skips_and_stand_ins_and_keeps_its_format(selfcheck):
     assert (status, saved["ok"]) == (0, True), text
     assert [row["status"] for row in saved["rows"]] == ["held"] * 4 + ["skipped"]
     assert all(row["found"] == row["planted"] for row in saved["rows"][:4])
-    margins = [row["margin"] for row in saved["rows"][:4]]
-    assert margins.pop(1) is None and min(margins) > 1  # what is loaded has a limit of zero
+    # A resume must load the very bits that were saved. The fault's margin is thus infinite, which is written as null.
+    assert [row["margin"] and row["margin"] > 1 for row in saved["rows"]] == [True, None, True, True, None]
     assert "- absent: no_such_library is not installed" in text
     assert "- resume, FSDP2 offload: FSDP2 offload ran from CPU to CPU" in text
 
     first = json.loads((ROOT / "tests/fixtures/selfcheck-v1.json").read_text())
     assert (saved["format"], saved["version"]) == (first["format"], first["version"])
     assert first.keys() <= saved.keys() and first["machine"].keys() <= saved["machine"].keys()
+    first["rows"][1]["margin"] = None
     for old, new in zip(first["rows"], saved["rows"], strict=True):
-        assert all(fields(new[key]) == fields(old[key]) for key in old.keys() - {"environment", "margin"})
+        assert all(fields(new[key]) == fields(old[key]) for key in old.keys() - {"environment"})
 
 
 def test_it_carries_on_after_an_error_and_wants_a_fault_at_its_own_place(selfcheck):

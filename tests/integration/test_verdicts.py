@@ -3,7 +3,7 @@ import time
 
 import pytest
 import torch
-from helpers import hooked, where
+from helpers import hooked, wait_until, where
 from torch import nn
 
 import paritylab
@@ -197,22 +197,15 @@ def test_suggested_tolerance_warns_of_an_untrained_model_and_refuses_a_faulty_ru
         compare(slow, plant(slow, "zero-gradient"), 1).suggest_tolerance()
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_a_run_can_be_stepped_resumed_stopped_and_awaited():
     run = paritylab.start(REFERENCE, REFERENCE.replace(engine=DDP()), 100_000, device="cpu")
     run.step()
     run.step()
-    wait_for(lambda: run.steps_done == 2)
+    wait_until(lambda: run.steps_done == 2)
     time.sleep(0.3)
     assert (run.state, run.steps_done, run.result.verdict) == ("paused", 2, "inconclusive")
     run.resume()
-    wait_for(lambda: run.steps_done > 4)
+    wait_until(lambda: run.steps_done > 4)
     run.stop()
 
     async def finish():

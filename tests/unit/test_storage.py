@@ -50,6 +50,24 @@ def test_format_version_2_opens_whole():
     assert {Key(Kind.SETTING, "fc1.weight", "lr"), Key(Kind.TRACKED, "doubled.clipped")} <= set(result._log.keys)
 
 
+def test_format_version_3_opens_with_its_rules_and_reason_codes():
+    result = load(FIXTURES / "result-v3.parity")
+    assert (result.first.where, result.first.rule) == ("step 1, in the gradient of fc3.weight", "beyond_floor")
+    assert result.with_tolerance("fp32").reason_codes == ("no_drift",)
+    assert [doubt.code for doubt in result._log.remarks.doubts] == ["one_sided_tracking"]
+
+
+def test_the_doubts_of_version_2_keep_their_sentences_and_have_no_code(tmp_path):
+    remarks = {"doubts": ["half was not compared"], "blind": ["the floor is high"], "unchecked": [], "notes": []}
+    result = load(rewritten(tmp_path / "old", findings=[], remarks=remarks))
+    assert (result.reason, result.reason_codes) == ("half was not compared; and the floor is high", ("not_saved",) * 2)
+
+
+def test_a_migration_reads_no_constant_of_today():
+    source = (ROOT / "paritylab/_result/storage.py").read_text()
+    assert "import policy" not in source and "_judge.policy" not in source and "EPSILON" not in source
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("result-*.parity")), ids=lambda path: path.stem)
 def test_every_version_is_saved_again_as_todays_without_loss(path, tmp_path):
     old = load(path)

@@ -83,7 +83,7 @@ class RecipeSide(Shared):
         trainer = Trainer(self._unpickled(), self.engine, self.world, label, step, adjust)
         trainer.wrapped.reader.prefix = self.prefix
         if self.is_candidate:
-            trainer.gradient_order = {}  # the reference's order counts, and noting it would take hooks
+            trainer.gradient_order.names = []  # the reference's order counts, and noting it would take hooks
         return trainer
 
     def copy_of_trainer(self, label: str, step: int, adjust: Adjust = lambda model: None) -> Trainer | None:

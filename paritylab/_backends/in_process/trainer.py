@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -35,6 +34,7 @@ from paritylab._state import (
     read_state,
     shard_of,
 )
+from paritylab._state.keyed import GradientOrder
 from paritylab._state.optimizers import takes_closure
 from paritylab.engines import DistributedEngine, Engine, Setup, Wrapped
 from paritylab.recipe import Recipe
@@ -63,8 +63,7 @@ class Trainer:
         self.microbatches: list[Microbatch] = []
         self.reports = world.rank in engine.reporting_ranks
         """Of the ranks that get the same rows, as under tensor parallelism, only one reports the loss and traces."""
-        self.gradient_order: dict[str, int] | None = None
-        """The order in which gradients arrive. It is noted in the first backward pass, unless it has been set."""
+        self.gradient_order = GradientOrder()
         self.has_stepped = False
         self._switches = Switches()
         world.report(side, step, "init")
@@ -161,7 +160,7 @@ class Trainer:
                 self.world.report(self.side, step, "backward")
                 factor = microbatch.items * ranks / microbatch.total * scale  # the engine averages over ranks
                 weighted = loss if factor == 1 else loss * factor
-                with self._noting_gradient_order():
+                with self.gradient_order.noting(self.wrapped.reader):
                     self.wrapped.backward(self.scaler.scale(weighted) if self.scaler else weighted)
             self.streams[microbatch.number] = RandomStream.current(device)
             used_random |= self.streams[microbatch.number] != before
@@ -172,22 +171,6 @@ class Trainer:
         self.loss = sum(terms[1:], terms[0]) if terms else torch.zeros((), dtype=torch.float64)
         loss_format, may_overflow = format_of(loss.dtype) or "fp32", self.scaler is not None or loss_scale != 1
         return Facts(used_random=used_random, loss_scale=loss_scale, loss_format=loss_format, may_overflow=may_overflow)
-
-    @contextlib.contextmanager
-    def _noting_gradient_order(self) -> Iterator[None]:
-        if self.gradient_order is not None:
-            yield
-            return
-        arrivals: list[str] = []
-        handles = [
-            slot.holder.register_post_accumulate_grad_hook(lambda _, name=slot.name: arrivals.append(name))
-            for slot in self.wrapped.reader.slots()
-            if slot.offset is None and slot.holder.requires_grad and slot.holder.is_leaf
-        ]
-        yield
-        for handle in handles:
-            handle.remove()
-        self.gradient_order = {name: place for place, name in enumerate(arrivals)}
 
     def finish_backward(self, step: int) -> None:
         self.call_on_stream("after_backward", step, self.microbatches[-1].number)
@@ -209,9 +192,7 @@ class Trainer:
     def gradients(self, kind: Kind = Kind.GRADIENT) -> Shards:
         """The gradients, nearest the loss first, and without any loss scale that the library keeps on them."""
         shards, scale = read_gradients(self.wrapped.reader, kind), self.wrapped.loss_scale()
-        order = self.gradient_order or {}
-        # Without a known order, the last defined comes first.
-        keys = sorted(reversed(shards), key=lambda key: order.get(key.name, math.inf))
+        keys = self.gradient_order.sorted(reversed(shards))
         return {
             key: shards[key] if scale == 1 else Shard(shards[key].values.float() / scale, shards[key].region)
             for key in keys

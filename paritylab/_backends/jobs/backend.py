@@ -25,6 +25,7 @@ from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
 from paritylab._measure import AnchoredPass, AnchoredUpdate, Clipping, Snapshot, Variation
 from paritylab._measure.anchored import JobNotes
+from paritylab._state.keyed import GradientOrder
 from paritylab._store.entries import SAME, WHOLE
 from paritylab._store.headers import remember_rows
 from paritylab._store.tape import Entries
@@ -130,7 +131,9 @@ class JobBackend:
         trained = found[0].facts.settings.keys() | found[1].facts.settings.keys()
         lone = {*found[0].keys(*GRADIENTS)} ^ {*found[1].keys(*GRADIENTS)}
         idle = {key for key in lone if trained and key.name not in trained}
-        return [each.only(key for key in each.layout if key not in idle).with_loss() for each in found]
+        order = GradientOrder(self._follower.opening[0].get("gradient_order"))
+        keys = ([*order.sorted(each.keys(*GRADIENTS)), *each.keys(*STATE)] for each in found)
+        return [each.only(key for key in own if key not in idle).with_loss() for each, own in zip(found, keys)]
 
     def _origin(self, step: int, like: TapedSnapshot) -> TapedSnapshot:
         """The parameters and buffers with which the judged sub-steps began, sharded as they are in `like`."""

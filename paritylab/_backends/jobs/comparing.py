@@ -59,13 +59,13 @@ class ScriptComparison(JobRunner):
         if not (parent := os.environ.get("PARITYLAB_KEEP_TAPES")):
             return self._compare()
         (folder := Path(parent).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
-        self.kept_tapes = Path(tempfile.mkdtemp(prefix="check-", dir=folder))
-        self.emit(Said("announcement", f"The tapes are kept in {self.kept_tapes}"))
+        self._workspace.tapes = kept = Path(tempfile.mkdtemp(prefix="check-", dir=folder))
+        self.emit(Said("announcement", f"The tapes are kept in {kept}"))
         try:
             self._compare()
         finally:
             self.end_job()
-            self._describe_runs(self.kept_tapes / "check.json")
+            self._describe_runs(kept / "check.json")
 
     def _describe_runs(self, file: Path) -> None:
         """For benchmarks/rejudge.py. Messages that the judging does not need are left out, as they may quote output."""

@@ -7,6 +7,7 @@ The *leader* is the job that wrote the tape. Invariants:
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +17,14 @@ from paritylab._instrument.action import Action
 from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
+from paritylab._instrument.patches import Handler
 from paritylab._instrument.taping.plan import Plan
 from paritylab._instrument.taping.stopping import wait_to_be_killed
 from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import as_real
 from paritylab._measure.sums import distance
 from paritylab._state import Shard, Shards, is_a, read_gradients, wrapper_prefix
+from paritylab._state.keyed import GradientOrder
 from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, values_at
 from paritylab._store.tape import Entries, Tape, TapedSubStep
 from paritylab._store.tape_files import TapeFiles
@@ -53,7 +56,7 @@ class Follower(Action):
     """The tape writer calls the `take_` methods, and puts the entries that they return on this job's own tape."""
 
     def __init__(self, job: Observer, plan: Plan, files: TapeFiles) -> None:
-        self._job, self._plan, self._files = job, plan, files
+        self._job, self._plan, self._files, self._order = job, plan, files, GradientOrder()
 
     @functools.cached_property
     def leader(self) -> Tape:
@@ -80,6 +83,13 @@ class Follower(Action):
             if dropped or added or set(names) == set(free[prefix]):
                 return Network(network.root, prefix + added, dropped)
         return network
+
+    def run_backward(self, backward: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        with self._order.noting(self._job.reader):
+            return backward(*args, **kwargs)
+
+    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+        return {"gradient_order": self._order.names} if opening else {}
 
     def _exchange(self, key: Key, shard: Shard, sources: list[Entry], scale: float = 1.0, write: bool = True) -> Entry:
         """Returns an entry for the shard as it was, and with `write` gives it the values of `sources`."""

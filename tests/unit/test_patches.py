@@ -1,0 +1,34 @@
+"""The table of functions that are replaced inside a user's job."""
+
+import importlib
+
+import pytest
+import torch
+from helpers import installed
+
+from paritylab import ParityError
+from paritylab._instrument.patches import Patch, Patches
+
+
+@pytest.mark.parametrize("patch", Patch, ids=lambda patch: patch.name)
+def test_each_patch_has_a_reason_and_its_targets_exist(patch):
+    assert " " in patch.reason and patch.targets
+    for target in patch.targets:
+        module = target.removeprefix("?").partition(":")[0]
+        if installed(module.partition(".")[0]):
+            importlib.import_module(module)
+            assert all(callable(getattr(*found)) for found in [next(patch.resolve(target))])
+
+
+def test_a_patch_passes_its_call_through_and_is_undone():
+    original, seen = torch.initial_seed, []
+    with Patches() as patches:
+        patches.before(Patch.INITIAL_SEED, lambda: seen.append("called"))
+        assert (torch.initial_seed(), seen) == (original(), ["called"])
+    assert torch.initial_seed is original
+
+
+def test_a_target_that_has_gone_missing_is_an_error(monkeypatch):
+    monkeypatch.delattr(torch.nn.utils, "clip_grad_value_")
+    with Patches() as patches, pytest.raises(ParityError, match=r"torch\.nn\.utils has no clip_grad_value_"):
+        patches.before(Patch.CLIP, print)
