@@ -1,6 +1,6 @@
 """Every reason for the verdict "inconclusive". Its name in lower case is its code in `result.reason_codes`.
 
-To add one, add a row here and to the table in docs/comparing.md, and call it where its rule holds, as in
+To add one, add a row here and to the table in docs/verdicts.md, and call it where its rule holds, as in
 `remarks.doubts.append(Reason.ALL_SKIPPED())`. Never rename one: saved results and users' programs hold the codes.
 """
 
