@@ -68,7 +68,7 @@ def test_a_twin_that_runs_out_of_memory_leaves_a_note_and_the_others_judge():
 def test_without_any_twin_the_verdict_is_open():
     reference = short_of_memory(MLP, "all")
     result = compare(reference, reference.replace(microbatches=2), 1, device="cpu")
-    assert result.verdict == "inconclusive" and "every twin ran out of memory" in result.reason, result
+    assert result.reason_codes == ("no_twin",) and "A twin ran out of memory" in " ".join(result.notes), result
 
 
 @pytest.mark.parametrize("rank", [0, 1])

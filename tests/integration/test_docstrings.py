@@ -34,6 +34,7 @@ def names():
 )
 def test_the_example_gives_its_output(function, names, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("builtins._", None, raising=False)  # doctest leaves it set, and IPython then drops its own `_`
     for folder in ("before", "after"):
         with paritylab.record(folder):
             train(3)

@@ -173,7 +173,8 @@ def test_a_port_is_compared_repeated_explained_and_drawn_without_drift(shell):
 
     page = result.to_html()
     assert "Tracked tensors: error" in page and "the candidate&#39;s kernel" in page
-    assert not any(word in page + result.to_markdown() for word in ("relative drift", "Drift", ">drift<"))
+    said = (page + result.to_markdown()).replace("Drift was not measured", "")
+    assert not any(word in said for word in ("relative drift", "Drift", ">drift<"))
     assert "noise floor" in result.plot_heatmap().axes[0].get_title()
     assert "drift" not in [line.get_label() for line in result.plot_tensor().axes[0].lines]
     assert "relative drift" not in paritylab.lab(result)._board.plots.chart.markup
