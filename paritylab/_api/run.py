@@ -50,7 +50,7 @@ def remember(result: Callable[[], Any]) -> None:
 
 @contextlib.contextmanager
 def keeping_latest() -> Iterator[None]:
-    """For reruns that the user does not see."""
+    """Reruns within this block do not replace the result that the magics default to."""
     before = list(_latest)
     try:
         yield

@@ -9,7 +9,7 @@ from paritylab._views import located
 
 
 def _source(file: str) -> located.Source:
-    """Only the caller has the lines of notebook cells."""
+    """A file's lines. They are read in the caller, since workers do not have the source of notebook cells."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell and shell.compile.format_code_name(file)
     return located.Source(" ".join(cell) if cell else file, linecache.getlines(file))

@@ -45,7 +45,7 @@ class Sweep:
     """Returned by `sweep`. In a notebook it shows as a verdict matrix whose cells open their results."""
 
     viewer: ClassVar[Callable[["Sweep"], Any]]
-    """Set by the lab, which is built on this module."""
+    """Makes the widget for a sweep. The lab sets it, since this module may not import the lab."""
 
     def __init__(self, axes: dict[str, list[Any]], cells: list[Cell], tolerance: str | Tolerance) -> None:
         self._axes, self.cells, self.tolerance = axes, cells, tolerance

@@ -68,7 +68,7 @@ class ComparisonLoop:
     candidates_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
     """For each of the reference's parameters, those of a converted candidate that it is made from."""
     review: Callable[[StepRecord], None] = lambda record: None
-    """It may add to each step's record, while both sides still stand at that step."""
+    """Called with each step's record before the sides move on. It may add or remove findings and remarks."""
 
     @property
     def terms(self) -> Terms:
@@ -155,7 +155,7 @@ class ComparisonLoop:
             state.remarks.doubts.append(Reason.DRIFT_OF_OTHER_MASKS())
         may_overflow = context.candidate.keys(*GRADIENTS) and (facts.may_overflow or expected.may_overflow)
         lacks_gradients = not (facts.skipped or may_overflow or state.over or state.rows.has_rows(*GRADIENTS))
-        self._settings = facts.settings, expected.settings
+        self._settings = facts.settings, expected.settings  # each optimizer's, by parameter
         trained = [key.name for key in (context.reference or context.candidate).keys(Kind.GRADIENT)]
         settings = differing_settings(*self._settings, trained)
         gaps = np.array(list(settings.values()))

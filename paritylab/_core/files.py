@@ -36,7 +36,7 @@ def write_whole(path: str | os.PathLike[str], write: Callable[[Path], object]) -
 
 
 def remove_tree(folder: Path) -> None:
-    """Also folders that a job has made read-only."""
+    """Remove a folder and all within it, including folders that a job has made read-only."""
     for parent, folders, _ in os.walk(folder):
         for inner in (Path(parent, name) for name in folders):
             if not inner.is_symlink():

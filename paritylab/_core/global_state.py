@@ -77,7 +77,7 @@ def _attribute(owner: Any, name: str) -> _Switch:
 
 
 def _attributes(owner: Any, *names: str) -> list[_Switch]:
-    """Those that this release and build of torch has."""
+    """A switch for each of these attributes that this release and build of torch has."""
     return [_attribute(owner, name) for name in names if getattr(owner, name, None) is not None]
 
 

@@ -22,7 +22,7 @@ class Kind(Enum):
 
     @property
     def phase(self) -> str:
-        """As findings and tables name it."""
+        """The kind's name in findings and tables."""
         return _PHASES.get(self, self.value)
 
 

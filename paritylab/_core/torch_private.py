@@ -219,7 +219,7 @@ def set_default_group(group: Any) -> None:
 
 
 def boxed_work(future: Future[list[Tensor]]) -> Any:
-    """In the form in which c10d's operators return it."""
+    """The future as a Work object, in the form in which c10d's operators return one."""
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 

@@ -40,7 +40,7 @@ class World:
 
     @classmethod
     def alone(cls) -> "World":
-        """For what was read from files, whatever job this process may be part of."""
+        """A world of one process, for tensors that were read from files. It ignores any process group."""
         world = cls.__new__(cls)
         world.rank, world.size = 0, 1
         return world

@@ -31,9 +31,9 @@ class Evidence:
     start: Tensor | None = None
     """For state, its value before the step. The change is then examined too."""
     start_sketch: Tensor | None = None
-    """The same, where only a sketch was kept."""
+    """A sketch of the value before the step, where the value itself was not kept."""
     previous_sketch: Tensor | None = None
-    """For a gradient, the candidate's at the step before."""
+    """For a gradient: a sketch of the candidate's gradient at the step before."""
     other_sketches: Callable[[], Mapping[str, Tensor]] = dict
     """Sketches of the reference's other tensors of this kind."""
     microbatches: Callable[[], list[list[Tensor]]] = list

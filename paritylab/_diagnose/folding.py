@@ -54,7 +54,7 @@ class Findings:
         return len(self._all) - 1
 
     def spoil(self, stage: Stage, cause: int, step: int) -> None:
-        """From now on, as long as this stage keeps departing, it does so because of `cause`."""
+        """Put this stage's departures down to the finding number `cause`, until a step passes without any."""
         self._broad[stage] = cause, step
 
     def fold(self, keys: list[Key], cause: int) -> None:
@@ -89,7 +89,7 @@ class Findings:
             self.spoil(stage, cause, step)
 
     def latest(self, stage: Stage, step: int) -> int | None:
-        """The cause of this stage's departures at this step, if it had any."""
+        """The number of the finding that explains this stage's departures at this step. None if there were none."""
         cause, last_step = self._latest.get(stage, (None, None))
         return cause if last_step == step else None
 

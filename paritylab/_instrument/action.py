@@ -69,8 +69,8 @@ class Action:
     def substep_closed(self, substep: SubStep) -> None:
         """When the next sub-step begins or the job ends, so that all changes to the weights can be read."""
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
-        """Fields for the tape's line, asked for as each sub-step is taped. `opening` is true in the first step.
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
+        """Fields for this rank's header, asked for as each sub-step is taped. `opening` is true in the first step.
 
         Multiplying by `unscale` brings a gradient that was seen in backward to the units of the whole batch's loss.
         """

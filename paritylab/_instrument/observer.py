@@ -20,9 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from paritylab._core import Kind
+from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.discovery import Family, has_parameters, is_copy, modules_in_reach
-from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.first_step import FirstStep
 from paritylab._instrument.generators import Generators
 from paritylab._instrument.networks import JobReader, Network
@@ -52,7 +52,7 @@ class Observer:
     def __init__(self, whole_job: bool, known: Iterable[Any] = ()) -> None:
         """`whole_job` is false for `with record(...)`, where modules of an earlier run may still lie in variables."""
         self.actions: Sequence[Action] = ()
-        """They hear of each event in this order."""
+        """The actions are told of each event in this order."""
         self.patches = Patches()
         self.depth = {"forward": 0, "backward": 0, "step": 0}
         """How many calls of each kind are under way."""
@@ -161,6 +161,7 @@ class Observer:
         return all(optimizer in self._round for optimizer in self._last_round or self.optimizers)
 
     def remark(self, remark: str) -> None:
+        """Note something that could not be observed. The result lists it under "Not checked"."""
         if remark not in self.remarks:
             self.remarks.append(remark)
 

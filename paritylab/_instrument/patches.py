@@ -38,7 +38,7 @@ class Patch(Enum):
     """
 
     MODULE_CALL = "Global forward hooks do not see keyword arguments", "torch.nn:Module.__call__"
-    BACKWARD = "It is given the loss", "torch.autograd:backward"
+    BACKWARD = "The loss is read from its first argument", "torch.autograd:backward"
     TENSOR_BACKWARD = "`locate()` needs the loss before torch's function modes see it", "torch:Tensor.backward"
     OPTIMIZER_BUILT = "A job with an optimizer does not update its weights by hand", "torch.optim:Optimizer.__init__"
     DEEPSPEED_STEP = (
@@ -116,10 +116,10 @@ class Patches(contextlib.ExitStack):
                 self._apply(patch, target, handler)
 
     def before(self, patch: Patch, notice: Handler) -> None:
-        """Call `notice(*args)` with each target's positional arguments, and then the target itself."""
+        """Call `notice(*args, **kwargs)` with each target's arguments, and then the target itself."""
 
         def handler(original: Handler, /, *args: Any, **kwargs: Any) -> Any:
-            notice(*args)
+            notice(*args, **kwargs)
             return original(*args, **kwargs)
 
         self.around(patch, handler)

@@ -26,8 +26,8 @@ from paritylab._core import (
     option,
     validate_options,
 )
+from paritylab._instrument.about import describe_job, rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import describe_job, rank_and_size
 from paritylab._instrument.hooks import attach
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer

@@ -1,4 +1,4 @@
-"""What is gathered of one sub-step of a job's loop, besides tensors."""
+"""What the observer gathers during one sub-step: its inputs, losses, loss scale and optimizer settings."""
 
 import itertools
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def watch_token_weight(root: Tensor, note: Callable[[Tensor, Tensor], None]) -> 
 
 
 def unpadded_rows(values: Tensor) -> list[list[int]]:
-    """For each row of integers, digests of which one stays the same however far the row is padded."""
+    """Digests of each row of token ids: whole, without left padding, and without right padding."""
     found = []
     for row in np.ascontiguousarray(values.numpy()):
         not_first, not_last = np.flatnonzero(row != row[0]), np.flatnonzero(row != row[-1])

@@ -119,7 +119,7 @@ class DriftHistory:
     def _ceiling(self, gaps: Gaps, terms: Terms, errors: np.ndarray) -> np.ndarray:
         """How large an error changed choices or unstable training could cause at this step, relative to the norm."""
         drift = median(self._errors[self._before.are(*GRADIENTS)])
-        unstable = min(policy.POLICIES["fp32"].drift_purity * drift, policy.BLIND_LIMIT)
+        unstable = min(policy.POLICIES["fp32"].drift_purity * drift, policy.MOST_UNSTABLE)
         choices = min(
             policy.CHOICES_PER_ROOT * math.sqrt(max(drift, terms.policy.unit * terms.policy.half)), policy.UNRELATED
         )

@@ -78,7 +78,7 @@ MANY_ELEMENTS = 128  # From this size on, the norm of dense noise is steady to w
 ALL_NOISE = 0.2  # A tensor whose floor is this share of its norm is all noise, as a key bias's gradient is.
 NEGLIGIBLE = 0.1  # Noise in a gradient that is below this share of a typical gradient does no harm.
 DOUBTFUL_ERROR = 0.25  # A cleared error of this share of a tensor makes the verdict inconclusive.
-BLIND_LIMIT = 0.9  # With a limit this wide, a missing or doubled gradient would pass.
+BLIND_LIMIT = 0.9  # A limit of this share of a tensor's norm proves nothing: a missing or doubled gradient passes it.
 
 # ---- Twins
 ORDINARY_TWINS = 2  # They are perturbed in opposite directions, so one tips any choice that is on the edge.
@@ -135,6 +135,7 @@ CLOSE_MOMENTS = 0.2  # Runs whose typical moments agree this well have had much 
 
 # ---- Runs that are not anchored
 DRIFT_GROWTH = 4.0  # An error may grow this much in a step.
+MOST_UNSTABLE = 0.9  # Unstable training excuses a jump up to this share, so that a doubled gradient is still a finding.
 DRIFT_MAGNIFIED = 32.0  # A gradient may be off by this multiple of the weights' drift.
 DRIFT_CANCELLED = 16.0  # As a loss falls its terms cancel, but stay rounded by this many units of their first size.
 ZERO_GRADIENT = 0.04  # A tensor below this share of its padded norm is truly zero, and what it holds is noise.

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 Scope = Literal["any", "auto", "fixed"]
-"""What a doubt rules out: a clean verdict under any tolerance, one under "auto", or any verdict under a fixed one."""
+"""The tolerances under which a doubt counts: all, only "auto" (measured floors), or only fixed ones."""
 
 
 class Doubt(NamedTuple):

@@ -33,7 +33,7 @@ class Launcher(Protocol):
     folder: Path
     """Where the job runs."""
     secrets: Collection[str]
-    """Those of its command and environment, which the job may print."""
+    """The secrets in the job's command and environment, which must be hidden if it prints them."""
 
     def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
         """In the sandbox, with `variables` added to its environment and all its output sent to `output`."""

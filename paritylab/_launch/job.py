@@ -28,7 +28,7 @@ class Job:
     """Both have the same model and loss, which then need not be tried in fp64."""
     convert: bytes | None = None
     settings: Settings
-    """Without `convert`, which only cloudpickle can send."""
+    """The settings without `convert`, which is sent separately since it needs cloudpickle."""
     placement: Placement
     directory: str = field(default_factory=os.getcwd)
     environment: dict[str, str] = field(default_factory=os.environ.copy)

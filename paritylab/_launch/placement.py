@@ -35,7 +35,7 @@ class Placement:
     devices: tuple[tuple[str, str], ...]
     """Each rank's first and second device."""
     backend: str | None
-    """None where no engine needs a process group."""
+    """The process group's backend. None if no engine needs a process group."""
     threads: int
     notes: tuple[str, ...] = ()
     driver: str | None = None

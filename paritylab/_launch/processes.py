@@ -53,7 +53,7 @@ class RunRecord:
 
     @property
     def tape(self) -> Tape | None:
-        """None until every rank has written a sub-step."""
+        """The run's tape, or None until every rank has written a sub-step."""
         if self._tape is None and self.step >= 0:
             with contextlib.suppress(FileNotFoundError, NotThereYet):
                 self._tape = Tape(self.plan.folder, checked=False)

@@ -102,7 +102,7 @@ def place_of(step: int, found: list[Departure], with_operators: bool = True) -> 
 
 
 def place_of_difference(finding: Finding, key: Key) -> Place | None:
-    """For findings that show their part without a rerun."""
+    """The place of a finding in the start, the input or a setting, which needs no rerun. None for others."""
     parts: dict[Kind, Part] = {Kind.START: "start", Kind.INPUT: "input", Kind.SETTING: "optimizer"}
     if key.kind not in parts:
         return None

@@ -61,7 +61,7 @@ def sampled(source: Snapshot, kind: Kind) -> Snapshot:
 
 @on_every_rank
 def as_the_optimizer_sees(source: Snapshot) -> Snapshot:
-    """With clipped gradients in the place of raw ones."""
+    """The snapshot with clipped gradients in the place of raw ones."""
     origins = {key: key for key in source.layout if key.kind is not Kind.CLIPPED}
     origins |= {key.as_kind(Kind.GRADIENT): key for key in source.keys(Kind.CLIPPED)}
     layout = {key: source.layout[origin] for key, origin in origins.items()}

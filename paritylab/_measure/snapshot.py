@@ -56,7 +56,7 @@ class Facts:
             setattr(self, name, getattr(self, name) | getattr(other, name))
 
 
-Wanted = tuple[Key, Holding, int]
+_Request = tuple[Key, Holding, int]
 """A shard, and the rank that needs it."""
 
 
@@ -74,7 +74,7 @@ class Snapshot(Shared):
         """Digests of a recording's tensors, since equal sketches do not prove equal bits."""
         self.sketches: frozenset[Key] = frozenset()
         """The keys of which a tape holds only sketches."""
-        self._delivered: set[Wanted] = set()
+        self._delivered: set[_Request] = set()
 
     @classmethod
     def of(cls, world: World, shards: dict[Key, Shard], facts: Facts | None = None) -> "Snapshot":
@@ -140,7 +140,7 @@ class Snapshot(Shared):
 
     @functools.cached_property
     def size(self) -> int:
-        """In bytes, over all ranks."""
+        """The size of all tensors in bytes, over all ranks."""
         return sum(map(self._bytes, self.layout))
 
     @property
@@ -155,7 +155,7 @@ class Snapshot(Shared):
                 first, size = position + 1, 0
         yield keys[first:]
 
-    def bring(self, wanted: Iterable[Wanted]) -> dict[tuple[Key, int], Tensor]:
+    def bring(self, wanted: Iterable[_Request]) -> dict[tuple[Key, int], Tensor]:
         """`values`, with the shards that this rank needs from others. All ranks call it alike."""
         world, routes = self.world, defaultdict(list)
         for entry in dict.fromkeys(wanted):
@@ -192,7 +192,7 @@ class Snapshot(Shared):
 
     @on_every_rank
     def fetch(self, keys: Sequence[Key]) -> dict[Key, Whole]:
-        """Those of these tensors that it has, whole, for diagnosis."""
+        """Gather these tensors whole on rank 0, for diagnosis. Keys that the snapshot lacks are left out."""
         found = self.shards_on_rank_0([key for key in keys if key in self])
         return {key: Whole.of(shards) for key, shards in found.items()}
 

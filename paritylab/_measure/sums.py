@@ -54,7 +54,7 @@ def _as_vectors(pair: Pair) -> Pair:
 
 
 def _careful(pair: Pair, wanted: Wanted) -> Tensor:
-    """In float64, and with equal non-finite elements counted as agreeing."""
+    """A pair's sums in float64. Equal elements that are not finite count as agreeing."""
     candidate, reference = pair.candidate.double(), pair.reference.double()
     odd = ~candidate.isfinite(), ~reference.isfinite()
     either = odd[0] | odd[1]

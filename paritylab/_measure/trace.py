@@ -37,13 +37,13 @@ class Trace:
     outputs: dict[str, list[Any]] = field(default_factory=dict)
     recomputed: dict[str, list[Any]] = field(default_factory=dict)
     gradients: dict[str, list[Any]] = field(default_factory=dict)
-    """In order of arrival, and in units of the whole batch's unscaled loss."""
+    """The outputs' gradients, in order of arrival, and in units of the whole batch's unscaled loss."""
     inputs: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
     """By module and argument. They tell a module that is at fault from one that was handed a wrong value."""
     calls: list[tuple[str, int]] = field(default_factory=list)
     """Modules in the order in which they returned, so children come before their parents."""
     arrivals: list[tuple[str, int]] = field(default_factory=list)
-    """The same for their gradients."""
+    """Modules in the order in which their outputs got their gradients."""
     formats: dict[str, str | None] = field(default_factory=dict)
     drew_random: set[str] = field(default_factory=set)
     """Modules that returned just after the generator had moved. Filled in only when asked for."""

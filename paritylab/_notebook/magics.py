@@ -110,7 +110,7 @@ def _result(name: str | None) -> Result | Sweep:
 
 
 def _one_result(name: str | None) -> Result | Sweep:
-    """Of a sweep, the first cell that diverged, if any did."""
+    """The result that a magic works on. For a sweep it is that of the first cell that diverged."""
     found = _result(name)
     for cell in found.cells if isinstance(found, Sweep) else ():
         if cell.result and cell.result.first:

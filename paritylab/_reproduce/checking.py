@@ -20,13 +20,13 @@ PROMISE = "Exits with 1 while the fault is there, and with 0 once it is mended."
 
 class Ran(NamedTuple):
     status: int | None
-    """None if it did not end in time."""
+    """The script's exit status, or None if it did not end in time."""
     output: str
     errors: str
 
 
 def check_free(folder: Path) -> None:
-    """Only an earlier reproducer is replaced."""
+    """Raise if writing here would replace anything but an earlier reproducer."""
     script = folder / SCRIPT
     if folder.exists() and not folder.is_dir():
         raise ParityError(f"{folder} is a file. Give a folder, in which {SCRIPT} and its data will be written.")

@@ -42,7 +42,7 @@ def _runs_on_import(file: str, is_main: bool) -> bool:
 
 
 def home_of(namespace: Namespace) -> Home | None:
-    """None for notebook cells, and for scripts that cannot be imported."""
+    """Where an object can be imported from. None if it is from a notebook cell, or from a script."""
     name, file = namespace.get("__name__", ""), namespace.get("__file__")
     if name.startswith(_COPIED) or (file is None and name == "__main__"):
         return None

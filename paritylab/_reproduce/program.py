@@ -41,7 +41,7 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def constructor_arguments(value: Any) -> dict[str, Any] | None:
-    """For objects that are no more than their settings."""
+    """The arguments that rebuild an object, if it consists of nothing but its settings."""
     if hasattr(value, "to_diff_dict"):  # a configuration of transformers'
         defaults = {} if getattr(value, "has_no_defaults_at_init", False) else type(value)().to_dict()
         given = value.to_diff_dict() | {"attn_implementation": getattr(value, "_attn_implementation", None)}

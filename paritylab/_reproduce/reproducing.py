@@ -52,7 +52,7 @@ class Reproducer:
 
 
 def _usual_limit(result: Outcome) -> float:
-    """For a tensor that has no limit of its own, because one side lacks it."""
+    """The limit for a tensor that has none of its own, because one side lacks it."""
     limits = result.table.limit[(result.table.phase == Kind.GRADIENT.phase) & (result.table.limit > 0)]
     return float(limits.median()) if len(limits) else _USUAL_UNITS * EPSILON[result._about.coarsest_format]
 

@@ -15,14 +15,14 @@ _WHOLE = '{0}.full_tensor() if hasattr({0}, "full_tensor") else {0}'
 @dataclass
 class Wrapping:
     lines: list[str] = field(default_factory=list)
-    """They wrap `model`."""
+    """The lines of Python that wrap `model`."""
     called: str = "model"
     whole: str = "{0}"
     """Gives the whole of a tensor that may be sharded."""
     reading: str = ""
     """The context in which tensors can be read."""
     optimizer: list[str] = field(default_factory=list)
-    """They wrap `optimizer`."""
+    """The lines of Python that wrap `optimizer`."""
     clip: str = "torch.nn.utils.clip_grad_norm_(model.parameters(), {})"
 
 

@@ -86,7 +86,7 @@ class StepRecord:
     """At the last step: the atol at which each starting parameter would pass, at rtol 0 and the log's rtols."""
 
     def column(self, name: str, *kinds: Kind) -> np.ndarray:
-        """For the tensors of these kinds."""
+        """One column, for the tensors of these kinds."""
         return self.values[np.array([key.kind in kinds for key in self.keys], dtype=bool), _POSITION[name]]
 
 

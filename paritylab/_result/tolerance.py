@@ -43,7 +43,7 @@ def checked_tolerance(tolerance: object) -> str | Tolerance:
 
 
 def fixed_limits(tolerance: str | Tolerance) -> Tolerance | None:
-    """None for "auto"."""
+    """The rtol and atol of a fixed tolerance. None for "auto"."""
     if isinstance(tolerance, Tolerance):
         return tolerance
     return Tolerance(rtol=0, atol=0) if tolerance == "exact" else LEVELS.get(tolerance)

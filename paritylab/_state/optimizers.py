@@ -106,7 +106,7 @@ class OptimizerList(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """That of one optimizer with all the members' groups."""
+        """The state dict that one optimizer with all the members' groups would have."""
         joint: dict[str, Any] = {"state": {}, "param_groups": []}
         first = 0
         for member in self.members:

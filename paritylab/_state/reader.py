@@ -102,7 +102,7 @@ class StateReader:
         return {slot.name: slot.gradient for slot in self.slots() if slot.gradient is not None}
 
     def optimizer_state(self) -> dict[tuple[str, str], Shard]:
-        """By parameter and entry, for the parameters that this rank updates."""
+        """The optimizer's state by parameter and entry, for the parameters that this rank updates."""
         found = {}
         for slot in self.slots():
             # An empty shard gets no gradient, so a counter that was made beforehand stands still.

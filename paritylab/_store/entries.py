@@ -65,7 +65,7 @@ class Entry(NamedTuple):
     sources: Sequence["Entry"] = ()
     """For a "same" entry: the leader's entries that hold its values."""
     checked: bool = False
-    """Its digest is verified when it is read."""
+    """Whether the values' digest is verified when they are read."""
 
     def encoded(self) -> list[Any]:
         return [self.key.kind.value, *self.key[1:], self.region, dtype_name(self.dtype), *self[3:9]]

@@ -65,7 +65,7 @@ class FrameFile:
         self.path, self._limit = path, frame_limit
         self.frames: list[Frame] = []
         self._added: dict[tuple[bytes, int], list[Frame]] = {}
-        """By their kind, and the frame that they add to."""
+        """Frames that add to another, by their kind and the number of that other frame."""
         self.version = VERSION
         self._end = 0
         self.damage: FormatError | None = None

@@ -23,7 +23,7 @@ STOPPED, FINISHED, FAILED = "stopped", "finished", "failed"
 
 
 def index_files(folder: Path) -> list[Path]:
-    """In the folder, or in a folder for each node within it."""
+    """A tape's index files: those in the folder, or else those in its subfolders, one for each node."""
     return sorted(folder.glob(f"*{entries.SUFFIX}")) or sorted(folder.glob(f"*/*{entries.SUFFIX}"))
 
 
@@ -121,7 +121,7 @@ class Tape:
 
     @property
     def end(self) -> str | None:
-        """None while it is being written, or if the job was killed."""
+        """How the tape ended. None while it is being written, or if the job was killed."""
         ends = {index.end.get("end") for index in self._indexes}
         return next(end for end in (FAILED, None, STOPPED, FINISHED) if end in ends)
 

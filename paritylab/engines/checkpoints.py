@@ -69,7 +69,7 @@ def write_distributed(folder: Path, module: nn.Module, optimizer: Optimizer) -> 
 
 
 def read_flat(folder: Path, module: nn.Module, optimizer: Optimizer) -> None:
-    """For FSDP1, which cuts its own shards from whole tensors."""
+    """Load a checkpoint into FSDP1, which cuts its own shards from whole tensors."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_dict
 
     saved = torch.load(folder / _FILE, map_location="cpu", weights_only=True)

@@ -49,7 +49,7 @@ class _DeepSpeedWrapped(Wrapped):
         self.module.backward(loss, scale_wrt_gas=False)
 
     def clip(self, max_norm: float) -> None:
-        """Set in the configuration, and done inside the step."""
+        """DeepSpeed clips inside its step, as its configuration says."""
 
     def step(self, scaler: Any) -> None:
         self.module.step()

@@ -28,8 +28,8 @@ def drawn(*seeds):
     return torch.randn(16, 16, generator=torch.Generator().manual_seed(hash(seeds) % 2**31))
 
 
-def snapshot(tensors, **facts):
-    settings = {name: {"lr": facts.pop("lr", 0.1)} for name in NAMES[::-1]}
+def snapshot(tensors, lr=0.1, **facts):
+    settings = {name: {"lr": lr} for name in NAMES}
     return Snapshot.on_rank_0(WORLD, {key: {0: each} for key, each in tensors.items()}, Facts(settings, **facts))
 
 
@@ -47,7 +47,7 @@ def noisy(tensors, amount, seed=0):
 
 @dataclasses.dataclass
 class FakeSide:
-    """The right values with rounding of size `noise`. From step 2 on, `changes` are applied to some of them."""
+    """The right values with rounding of size `noise`. `changes` and `lr` apply from step 2 on."""
 
     changes: dict = dataclasses.field(default_factory=dict)
     noise: float = 0.0
@@ -144,7 +144,7 @@ FAULTS = {
     "a missing gradient": (FakeSide({GRADIENT: lambda t: None}), "gradient", "second", "one_sided"),
     "a loss that departs alone": (FakeSide({LOSS: lambda t: t + 0.01}), "loss", "loss", "beyond_floor"),
     "a wrong update": (FakeSide({WEIGHT: lambda t: t * 0.999}), "parameter", "second", "update_beyond_floor"),
-    "another learning rate": (FakeSide(lr=0.2), "optimizer", "second.lr", "differing_settings"),
+    "another learning rate": (FakeSide(lr=0.2), "optimizer", "first.lr", "differing_settings"),
 }
 
 

@@ -28,6 +28,15 @@ def test_a_patch_passes_its_call_through_and_is_undone():
     assert torch.initial_seed is original
 
 
+def test_a_notice_gets_keyword_arguments():
+    seen, parameter = [], torch.nn.Parameter(torch.ones(2))
+    parameter.grad = torch.ones(2)
+    with Patches() as patches:
+        patches.before(Patch.CLIP, lambda *args, **kwargs: seen.append(kwargs))
+        torch.nn.utils.clip_grad_value_([parameter], clip_value=0.5)
+    assert seen == [{"clip_value": 0.5}] and parameter.grad.tolist() == [0.5, 0.5]
+
+
 def test_a_target_that_has_gone_missing_is_an_error(monkeypatch):
     monkeypatch.delattr(torch.nn.utils, "clip_grad_value_")
     with Patches() as patches, pytest.raises(ParityError, match=r"torch\.nn\.utils has no clip_grad_value_"):

@@ -31,7 +31,7 @@ class HookContext:
         return parameters[name].values
 
     def gradient(self, name: str) -> Tensor:
-        """Empty where this rank holds none of it."""
+        """This rank's shard of a gradient. It is empty if the rank holds none."""
         return self._shard(self._reader.gradients(), name, name)
 
     def state(self, name: str, key: str) -> Tensor:

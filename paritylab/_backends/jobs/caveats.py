@@ -1,4 +1,4 @@
-"""What paritylab's own measures do to a comparison of jobs: turning dropout off, seeding, and stopping them early.
+"""The side effects of paritylab's changes to a job: turning dropout off, seeding, and stopping early.
 
 None of these may hide a fault or cause an alarm. So each is either judged from other evidence, or leaves a doubt.
 """
@@ -18,6 +18,7 @@ from paritylab._sandbox.ranks import CONNECT, RUN
 from paritylab._store.tape import FINISHED
 
 _WEIGHTS = (Kind.PARAMETER.phase, Kind.BUFFER.phase)
+_WARMING_UP = "Any update, since no parameter changed in the first step. Ask for more steps."
 _SAME_MASKS = (
     "All of the candidate's ranks would draw the same dropout masks, since they have one seed. That is common, but "
     "the masks then repeat within a batch."
@@ -88,12 +89,11 @@ class Caveats:
         record.remarks.doubts += filter(None, [wired_differently(headers[0], headers[1], compute)])
         record.remarks.notes += [_SAME_MASKS] * (shares_masks(headers[0]) and len(headers[1]) == 1)
 
-    def _is_warming_up(self) -> bool:
-        """A schedule may begin at a learning rate of 0, so one step need not change anything."""
+    def _has_gradients(self) -> bool:
+        """Whether an optimizer held any parameter that got a gradient in the first sub-step."""
         first = self._leader.tape.substep(0)
         held = {name for rank in first.headers for group in rank["groups"] for name in group["names"]}
-        is_first = self._steps == 1 and not self._leader.first_step
-        return is_first and any(key.kind is Kind.GRADIENT and key.name in held for key in first.tensors)
+        return any(key.kind is Kind.GRADIENT and key.name in held for key in first.tensors)
 
     def _seeding(self) -> Iterator[Remarks]:
         unseeded = [side for side in self._sides if not side.opening[0]["seeds_itself"]]
@@ -115,10 +115,9 @@ class Caveats:
             remarks.unchecked.append("Dropout, which was turned off.")
             if self._compiled:
                 remarks.unchecked.append("Where a compiled model applies dropout. Check it once without torch.compile.")
-        if self._steps and not self._trained and self._is_warming_up():
-            remarks.unchecked.append("Any update, since no parameter changed in the first step. Ask for more steps.")
-        elif self._steps and not self._trained:
-            remarks.doubts.append(Reason.TRAINS_NOTHING(side=self._leader.label, steps=counted(self._steps, "step")))
+        if self._steps and not self._trained:
+            doubt = runs.trains_nothing(self._leader.label, self._leader.first_step, self._steps, self._has_gradients())
+            remarks += Remarks(doubts=[doubt]) if doubt else Remarks(unchecked=[_WARMING_UP])
         if is_short and (action := self.cut_short_before()):
             steps = self._leader.first_step + self._steps
             remarks.doubts.append(Reason.CUT_SHORT(done=counted(self._steps, "step"), action=action, steps=steps))

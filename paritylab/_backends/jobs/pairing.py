@@ -38,7 +38,7 @@ class Pair(NamedTuple):
     resumed: str = ""
     """The side that began from a checkpoint of a later step, if any."""
     steps: int = 0
-    """How many steps are to be judged."""
+    """The most steps to judge: those asked for, less those skipped. The jobs may end sooner."""
 
     def aligned(self, *more: TapedSide) -> tuple[TapedSide, TapedSide]:
         """Returns the candidate and the reference, once both number their steps and name their tensors alike."""
@@ -111,7 +111,7 @@ def _half_formats(leader: TapedSide, follower: TapedSide) -> list[dict[str, str 
     of_follower, of_leader = follower.opening[0], leader.opening[0]
     seen, own = leader.about["precision"], follower.about["precision"]
     choices: list[dict[str, str | None]] = []
-    # A sharding wrapper puts weights of its own in place.
+    # A sharding wrapper replaces the weights, so only a plain or DDP model can have them cast.
     is_whole = follower.about["wrappers"].split(", ")[0] in ("none", "DistributedDataParallel")
     if of_leader.get("half_weights") and not of_follower["half_weights"] and is_whole and own != "fp64":
         choices.append({"half_weights": of_leader["half_weights"], "autocast": of_leader["autocast"]})
@@ -253,7 +253,7 @@ class Pairing:
             try:
                 followed = self._follow(follower.label, leader, steps, **formats)
                 break
-            except ParityError:  # some operators refuse a half format
+            except ParityError:  # some operators refuse half precision, so the next format is tried
                 if not formats:
                     raise
         assert followed is not None

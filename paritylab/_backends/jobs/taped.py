@@ -78,7 +78,7 @@ class TapedSnapshot(Snapshot):
         return whole
 
     def as_the_optimizer_sees(self) -> "TapedSnapshot":
-        """With clipped gradients in the place of raw ones."""
+        """The snapshot with clipped gradients in the place of raw ones."""
         clipped = {key.as_kind(Kind.GRADIENT): self.entries[key] for key in self.keys(Kind.CLIPPED)}
         rest = {key: own for key, own in self.entries.items() if key.kind is not Kind.CLIPPED}
         return TapedSnapshot(rest | clipped, self.facts)

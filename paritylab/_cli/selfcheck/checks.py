@@ -210,7 +210,7 @@ def _margin(check: Check, result: Result) -> float | None:
 
 
 def _objection(check: Check, result: Result, found: Place | None) -> str:
-    """Empty if the verdict is the right one."""
+    """Why a check's verdict is wrong. Empty if it is right."""
     if check.fault:
         planted = "step {}, in the {} {}".format(*check.fault.place)
         if found is None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from paritylab._core import ParityError, map_tensors, named_tensors
 from paritylab._core.torch_private import dataset_of
+from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler, Patch, Patches
 from paritylab._instrument.taping.follower import Follower

@@ -190,7 +190,7 @@ class DropoutNotes(Action):
         if not self._job.live:
             self._reset()
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         is_compiled = self._job.first.compiled or self._compiled or not self._traces.tracer.usable
         notes = self._notes_of_compiled() if is_compiled else self._notes_of_eager(unscale)
         self._has_noted = True

@@ -73,7 +73,7 @@ class Exits:
         sys.addaudithook(self._audit)
         patches.before(Patch.SAVE_FILE, self._saving)
 
-    def _saving(self, target: Any = None, *_: Any) -> None:
+    def _saving(self, target: Any = None, *_: Any, **__: Any) -> None:
         if not hasattr(target, "write"):  # some libraries save into a buffer in memory, to send objects between ranks
             self._about_to(SAVE)
 

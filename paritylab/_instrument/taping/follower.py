@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from paritylab._core import GRADIENTS, Key, Kind
+from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler
@@ -88,7 +88,7 @@ class Follower(Action):
         with self._order.noting(self._job.reader):
             return backward(*args, **kwargs)
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         return {"gradient_order": self._order.names} if opening else {}
 
     def _exchange(self, key: Key, shard: Shard, sources: list[Entry], scale: float = 1.0, write: bool = True) -> Entry:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.observer import Observer
 from paritylab._measure import Trace, Tracer
 from paritylab._store import traces
@@ -55,7 +55,7 @@ class ModuleTraces(Action):
     def after_backward(self) -> None:
         self._in_pass = self.tracer.in_backward = False
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         stored, evaluating = traces.encoded(self._passes, unscale), sorted(self._evaluating)
         self._passes, self._evaluating, self._in_pass = [], set(), False
         self.tracer.forget_tensors()

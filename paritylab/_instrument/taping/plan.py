@@ -28,7 +28,7 @@ class Probe:
     """What a rerun looks into at its last step. It always notes what the models are given."""
 
     key: tuple[str, str, str]
-    """The kind, name and entry of the tensor in question."""
+    """The kind, name and entry of the tensor whose departure the rerun looks into."""
     writes: bool = False
     """Whether to note which lines write to that tensor."""
     traces: bool = False

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from paritylab._core import CARRIED, GRADIENTS, Key, Kind, named_tensors
 from paritylab._core.trees import row_digests
+from paritylab._instrument.about import WRAPPERS, rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import WRAPPERS, rank_and_size
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler, Patch, Patches
 from paritylab._instrument.substep import SubStep

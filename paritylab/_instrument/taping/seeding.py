@@ -52,6 +52,6 @@ class Seeds(Action):
             if np.array_equal(np.random.get_state()[1], np.random.RandomState(guess).get_state()[1]):  # type: ignore[index]
                 np.random.seed(right)
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         notes = {"one_seed": self._one_for_all, "seeded_late": self._came_late}
         return notes | {"seeds_itself": torch.initial_seed() != self._seed} if opening else {}

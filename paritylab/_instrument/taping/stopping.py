@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from paritylab._core import Key, ParityError
+from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.facts import rank_and_size
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Patches
 from paritylab._instrument.substep import SubStep
@@ -75,7 +75,7 @@ class Stopping(Action):
         if self._job.steps == self._plan.steps and not self._plan.twin:
             self._after_optimizer = self._weight_digests()
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         if not self._files.substeps:
             self._mark_as_rank()
         before, cut = self._after_optimizer, self._cut

@@ -8,9 +8,9 @@ from torch import nn
 
 from paritylab._core import Key, Kind, ParityError
 from paritylab._core.memory import spare_memory
+from paritylab._instrument.about import describe_job, rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.discovery import has_parameters
-from paritylab._instrument.facts import describe_job, rank_and_size
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.substep import SubStep
@@ -58,7 +58,7 @@ class FindNetworks(Action):
         spare_memory(network.root)
         return network
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         self._may_be_first &= not self._job.networks
         return {}
 
@@ -156,14 +156,16 @@ class TapeWriter(Action):
         line |= {"numbers": sorted(job.reader.number_keys()), "passes_in_update": substep.passes_in_update}
         line["loss_scale"] *= substep.borrowed_scale
         for action in job.actions:  # before the state is taken, which in a follower overwrites it
-            line |= action.notes(1 / (line["loss_scale"] * substep.jitter * rank_and_size()[1]), not line["step"])
+            line |= action.header_fields(
+                1 / (line["loss_scale"] * substep.jitter * rank_and_size()[1]), not line["step"]
+            )
         entries += self._state_entries()
         line |= {"start": [entry.encoded() for entry in self._start.values()]}
         self.files.finish_substep(line | {"tensors": [entry.encoded() for entry in entries]})
         self._start, self._gradients, self._so_far = {}, {}, {}
         plan.report(step=line["step"])
 
-    def notes(self, unscale: float, opening: bool) -> dict[str, Any]:
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         job, reader = self._job, self._job.reader
         new = [network for network in job.networks if network.prefix not in self._announced]
         self._announced |= {network.prefix for network in new}

@@ -61,7 +61,7 @@ class Origin(NamedTuple):
     direct: bool
     """The user's line calls it with no library in between."""
     by_wrapper: bool
-    """It is a wrapper's own traffic, such as gathering parameters."""
+    """The operator is a wrapper's own work, such as gathering parameters."""
 
 
 def origin(frame: FrameType | None) -> Origin:

@@ -20,9 +20,9 @@ class Value:
     """A copy on the host."""
     producer: int | None = None
     learned: bool = False
-    """It depends on something that trains."""
+    """Whether the value depends on a parameter that trains."""
     gradient: Tensor | None = None
-    """In units of the whole batch's unscaled loss."""
+    """The value's gradient, in units of the whole batch's unscaled loss."""
 
 
 class Role(Enum):
@@ -32,7 +32,7 @@ class Role(Enum):
     """An autograd.Function as a whole. What it runs, in either direction, has operations of its own."""
     HOOK = auto()
     CUT = auto()
-    """It lets no gradient through."""
+    """An operator that lets no gradient through, such as `detach`."""
 
 
 class Slot(NamedTuple):
@@ -100,7 +100,7 @@ class OperatorTrace:
     values: list[Value] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     crossings: dict[Gate, Crossing] = field(default_factory=dict)
-    """In the order of the forward pass."""
+    """The tensors that entered or left a module, in the order of the forward pass."""
     parameters: dict[str, list[int]] = field(default_factory=dict)
     """For each parameter that was asked for, its positions in `values`."""
     classes: dict[str, str] = field(default_factory=dict)

@@ -19,7 +19,7 @@ from paritylab._state import Shard, is_a, shard_of
 class Write(NamedTuple):
     stage: str
     operator: str | None
-    """None where the write was not seen, only its effect."""
+    """The operator that wrote. None if only the effect of the write was seen."""
     stack: tuple[Line, ...]
     shard: Shard | None
 

@@ -32,6 +32,12 @@ def nothing_tested(steps: Sequence[StepFacts], ended_early: bool) -> Iterator[Do
         yield Reason.ALL_SKIPPED()
 
 
+def trains_nothing(side: str, first_step: int, steps: int, has_gradients: bool) -> Doubt | None:
+    """For a job in which no parameter changed. Step 0 alone is excused, since a warm-up may begin at a rate of 0."""
+    warming_up = (first_step, steps) == (0, 1) and has_gradients
+    return None if warming_up else Reason.TRAINS_NOTHING(side=side, steps=counted(steps, "step"))
+
+
 def not_finite(step: int, gaps: Gaps, overflowed: bool) -> Doubt | None:
     """Nothing can be compared with a reference that is NaN. Gradients that `overflowed` under a scaler do not count."""
     counts = gaps.are(Kind.LOSS) if overflowed else gaps.are(Kind.LOSS, *GRADIENTS)

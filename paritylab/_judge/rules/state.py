@@ -18,7 +18,7 @@ from paritylab._judge.terms import Terms
 Units = tuple[np.ndarray, np.ndarray]
 """The rounding units in which the candidate and the reference store each tensor."""
 Settings = dict[str, dict[str, Any]]
-"""By parameter. Those of one group are one object."""
+"""The optimizer's settings, by parameter. Parameters of one group share one dict."""
 
 # These choose a kernel or belong to a scheduler, and do not change the mathematics of this step.
 _IGNORED = {"foreach", "fused", "capturable", "differentiable", "initial_lr", "max_lr", "min_lr", "name"}

@@ -111,7 +111,7 @@ class Board:
                 self._keep(report.fragment(result, self._title), repr(result))
 
     def _progress(self, result: Result) -> str:
-        """In place of a verdict, while a run is under way and clean."""
+        """What is shown in place of a verdict while a run is under way and has no finding."""
         if not self._running or result.first:
             return ""
         return f"No divergence in {counted(result.steps, 'step')} so far." if result.steps else "Starting…"

@@ -32,7 +32,7 @@ class Shelf:
         }
 
     def name_of(self, value: Any, role: str) -> str:
-        """Its name in the notebook. If it has none, it is kept here."""
+        """A recipe's name in the notebook. One that has no name there is kept on this shelf."""
         if name := next((name for name, known in user_names().items() if known is value), None):
             return name
         self._unnamed[f"the given {role}"] = value
