@@ -33,10 +33,10 @@ class KeptComparison(ScriptComparison):
 
     def __init__(self, folder):
         kept = json.loads((folder / "check.json").read_text())
-        tapes, settings = kept["tapes"], kept["settings"]
+        tapes, settings = {side: sorted(folder.glob(f"{side}/*/*")) for side in SIDES}, kept["settings"]
         if isinstance(settings["tolerance"], dict):
             settings["tolerance"] = Tolerance(**settings["tolerance"])
-        given = {side: Tape(tapes[side]) if side in tapes else Command(Script("false")) for side in SIDES}
+        given = {side: Tape(tapes[side]) if tapes[side] else Command(Script("false")) for side in SIDES}
         super().__init__(given, Settings(**settings))
         self.unused = []
         for label, encoded, step, failure, messages in kept["runs"]:

@@ -16,7 +16,7 @@ from paritylab._measure import Facts, Meter, Snapshot
 from paritylab._measure.measuring import Measurement
 from paritylab._result import Remarks, StepRows
 
-OTHER_LOSSES = "The losses: they differ while the gradients agree, so the two loops report them differently."
+OTHER_LOSSES = "The losses: they differ while the gradients agree, and the two loops may report them differently."
 
 
 @dataclass

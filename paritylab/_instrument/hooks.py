@@ -9,6 +9,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 from torch.utils.data import get_worker_info
 
+from paritylab._core import named_tensors
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler, Patch
 
@@ -60,7 +61,8 @@ def _backward(job: Observer, original: Handler, /, *args: Any, **kwargs: Any) ->
         return original(*args, **kwargs)
     roots = args[0] if args else kwargs.get("tensors")
     root = roots[0] if isinstance(roots, tuple | list) and len(roots) == 1 else roots
-    job.tell(job.backward_called, root if isinstance(root, Tensor) else None)
+    has_gradient = bool(named_tensors([args[1:2], kwargs.get("grad_tensors")]))
+    job.tell(job.backward_called, root if isinstance(root, Tensor) else None, has_gradient)
     with job.inside("backward"):
         outcome = job.wrapped("run_backward", original)(*args, **kwargs)
     job.tell(job.backward_returned)

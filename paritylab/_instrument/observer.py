@@ -254,6 +254,7 @@ class Observer:
     def optimizer_built(self) -> None:
         self.expects_optimizer = self._newly_built = True
         self.optimizers_built += 1
+        self.patches.apply_late()  # `scaler.scale(model(x))` looks its method up before the first model call
 
     def model_called(self, module: nn.Module, arguments: tuple[Any, ...], with_gradients: bool) -> None:
         if with_gradients:
@@ -286,11 +287,12 @@ class Observer:
         for action in self.actions:
             action.module_returned(module, arguments, output)
 
-    def backward_called(self, root: Tensor | None) -> None:
+    def backward_called(self, root: Tensor | None, has_gradient: bool) -> None:
         if self.substep.updating:
             self.substep.passes_in_update = True
         else:
             self._count_backward(root)
+            self.substep.given_gradient |= has_gradient
         for action in self._while_active():
             action.before_backward()
 

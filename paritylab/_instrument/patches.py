@@ -58,10 +58,10 @@ class Patch(Enum):
         f"torch.nn.utils.clip_grad:{CLIP_WITH_NORM}",
         "torch.nn.utils:clip_grads_with_norm_",
     )
-    SCALE_LOSS = "The loss scale is divided out of what is read", "?torch.amp:GradScaler+.scale"
-    UNSCALE = "A follower replaces gradients that overflowed before this sees them", "?torch.amp:GradScaler+.unscale_"
-    SCALER_STEP = "It may skip the optimizer's step", "?torch.amp:GradScaler+.step"
-    SCALER_UPDATE = "By then it is known whether the step was skipped", "?torch.amp:GradScaler+.update"
+    SCALE_LOSS = "The loss scale is divided out of what is read", "torch.amp:GradScaler+.scale"
+    UNSCALE = "A follower replaces gradients that overflowed before this sees them", "torch.amp:GradScaler+.unscale_"
+    SCALER_STEP = "It may skip the optimizer's step", "torch.amp:GradScaler+.step"
+    SCALER_UPDATE = "By then it is known whether the step was skipped", "torch.amp:GradScaler+.update"
     GRAPH_CAPTURE = "No tensor can be read while a CUDA graph is captured", "torch.cuda:CUDAGraph.capture_begin"
     NEXT_BATCH = 'batches="taped" stores or replaces it', f"torch.utils.data.dataloader:{LOADER_ITERATOR}.__next__"
     JOIN_GROUP = "An unseeded rank gets its own seed once its number is known", "torch.distributed:init_process_group"
@@ -110,9 +110,9 @@ class Patches(contextlib.ExitStack):
     def around(self, patch: Patch, handler: Handler) -> None:
         """Call `handler(original, *args, **kwargs)` in place of each target."""
         for target in patch.targets:
-            if target.startswith("?"):
+            if target.startswith("?") or "+" in target:
                 self._late.append((patch, target, handler))
-            else:
+            if not target.startswith("?"):
                 self._apply(patch, target, handler)
 
     def before(self, patch: Patch, notice: Handler) -> None:
@@ -132,7 +132,7 @@ class Patches(contextlib.ExitStack):
                 library.impl(name, without_compiler(functools.partial(handler, name)), f"Autograd{device}")
 
     def apply_late(self) -> None:
-        """Patch the "?" targets that the script has imported by now. It is called before each model call."""
+        """Patch the libraries and subclasses that the script has imported by now. The observer calls this."""
         for late in self._late:
             self._apply(*late)
 

@@ -55,6 +55,8 @@ class SubStep:
     backward_passes: int = 0
     losses: list[Later] = field(default_factory=list)
     """The losses as they went into backward, and so already weighted for accumulation."""
+    given_gradient: bool = False
+    """The script called `backward(gradient)`, so the losses above lack that factor."""
     loss_format: str | None = None
     logged: dict[str, list[Later]] = field(default_factory=dict)
     random: set[str] = field(default_factory=set)

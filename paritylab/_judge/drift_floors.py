@@ -8,7 +8,9 @@ import math
 
 import numpy as np
 
-from paritylab._core import EPSILON, GRADIENTS, Gaps, Key, Kind, relative
+from paritylab._core.formats import EPSILON
+from paritylab._core.gaps import Gaps, relative
+from paritylab._core.keys import GRADIENTS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors, Ruling
 from paritylab._judge.terms import Terms

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from paritylab._core import CARRIED, EPSILON, Gaps, Key, Kind, relative
-from paritylab._core.formats import FP16_SMALLEST
+from paritylab._core.formats import EPSILON, FP16_SMALLEST
+from paritylab._core.gaps import Gaps, relative
+from paritylab._core.keys import CARRIED, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors
 from paritylab._judge.terms import Terms

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paritylab._core import Key, Kind, relative
+from paritylab._core.gaps import relative
+from paritylab._core.keys import Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.policy import LASTING_SLOPE, WINDOWS
 from paritylab._judge.rule import Ruling

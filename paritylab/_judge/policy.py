@@ -9,7 +9,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from paritylab._core import EPSILON, is_half
+from paritylab._core.formats import EPSILON, is_half
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +107,7 @@ SETTLED_SCALE = 12.0  # A slope of this many floors is beyond chance, so no furt
 UNREPEATABLE_ERROR = 2.0**-10  # No fp32 twin of a script that repeats itself is this far off, bar a changed choice.
 UNREPEATABLE_STEPS, UNREPEATABLE_SHARE = 3, 0.25  # Changed choices do not hit all twins at so many of the steps.
 SAME_LOSS_UNITS = 0.1  # Gradients at the model's output that agree this well come from losses in the same units.
+SAME_FACTOR = 0.02  # A ratio of two losses equals a whole factor within this share, even in bf16.
 OTHER_LOSS_JUMP = 32.0  # A change to the training does not move the loss this many times as far as the gradients,
 OTHER_LOSS_ERROR = 1e-4  # and from this size on, such a loss is taken to be reported differently.
 SKIPS_IN_A_ROW = 3  # A scaler that halves its scale this often in vain has met more than an overflow.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paritylab._core import Gaps, relative
+from paritylab._core.gaps import Gaps, relative
 from paritylab._judge.policy import FEW_ELEMENTS, MANY_ELEMENTS, POLICIES, Policy
 
 

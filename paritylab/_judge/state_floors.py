@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from paritylab._core import EPSILON, Gaps, Kind, relative
+from paritylab._core.formats import EPSILON
+from paritylab._core.gaps import Gaps, relative
+from paritylab._core.keys import Kind
 from paritylab._judge import policy
 from paritylab._judge.rule import Floors
 from paritylab._judge.terms import Terms

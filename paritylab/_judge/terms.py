@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from paritylab._core import coarsest, is_half
+from paritylab._core.formats import coarsest, is_half
 from paritylab._judge.policy import POLICIES, Policy
 
 

@@ -157,7 +157,9 @@ class AnchoredPass:
         # A backward pass without a forward pass of its own, as in gradient caching, adds a value that is no loss.
         passes = [sum(rank["backward_passes"] for rank in side) for side in self.job.headers]
         call = next(iter(self.modules.seen["gradients"]), None)
-        if call is None or passes != [len(self.candidate.traces), len(self.reference.traces)]:
+        # Older tapes do not say whether the script called `backward(gradient)`, which scales the loss unseen.
+        scaled_unseen = any(rank.get("given_gradient", True) for side in self.job.headers for rank in side)
+        if call is None or scaled_unseen or passes != [len(self.candidate.traces), len(self.reference.traces)]:
             return False
         norms = [np.linalg.norm(side["gradients"][call]) for side in (self.modules.seen, self.modules.expected)]
         sides = self.terms.candidate, self.terms.reference

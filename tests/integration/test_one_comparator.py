@@ -1,6 +1,7 @@
 """A recipe and the same training as a script go through one comparator, and so get one verdict."""
 
 import logging
+import shutil
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ from helpers import ROOT, run
 from rejudge import rejudge
 from scripts import same_training
 
-from paritylab import Script, compare
+from paritylab import RunError, Script, compare, tape
 
 FAST = pytest.mark.fast
 
@@ -47,8 +48,9 @@ def test_a_recipe_and_its_script_get_the_same_verdict_step_and_tensor(fault, exp
     assert outcome(as_script) == tuple("input.0" if each == "batch.0" else each for each in expected), as_script
 
 
-def test_a_script_that_scales_its_loss_and_unscales_its_gradients_is_clean():
-    result = compare(script(), script("scaled by hand"), same_training.STEPS)
+@pytest.mark.parametrize("habit", ["scaled by hand", "negated by hand", "given a gradient"])
+def test_a_loss_in_other_units_is_clean(habit):
+    result = compare(script(), script(habit), same_training.STEPS)
     assert result.verdict == "rounding" and "The losses" in " ".join(result.not_checked), result
 
 
@@ -69,6 +71,17 @@ def test_the_log_names_each_run_and_kept_tapes_are_judged_again_offline(tmp_path
     again = rejudge(moved)
     assert again.findings == result.findings and again.table.equals(result.table)
     assert "Diverged at step 2" in run(sys.executable, ROOT / "benchmarks/rejudge.py", moved).stdout
+
+
+def test_a_golden_tape_is_kept_too_and_a_bad_folder_is_refused(tmp_path, monkeypatch):
+    tape(script(), golden := tmp_path / "golden", same_training.STEPS)
+    monkeypatch.setenv("PARITYLAB_KEEP_TAPES", str(tmp_path / "kept"))
+    result = compare(golden, script("loss alone"))
+    shutil.rmtree(golden)
+    assert outcome(rejudge(*(tmp_path / "kept").iterdir())) == outcome(result) == ("diverged", 2, "loss", "loss")
+    monkeypatch.setenv("PARITYLAB_KEEP_TAPES", __file__)
+    with pytest.raises(RunError, match="Change PARITYLAB_KEEP_TAPES"):
+        compare(script(), script(), 1)
 
 
 def test_a_job_imports_nothing_but_torch_numpy_and_a_hash_function():

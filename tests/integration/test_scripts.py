@@ -112,9 +112,11 @@ def test_a_closure_s_other_rate_is_found():
     assert where(compare(job("closure"), job("closure halves lr=0.11"), 2))[:2] == (0, "optimizer")
 
 
-def test_optimizers_that_take_other_turns_are_judged_by_drift():
+def test_optimizers_that_step_in_another_order_are_judged_by_drift():
     result = compare(job("gan"), job("gan critic-first"), 3)
-    assert (result.verdict, result.anchored) == ("diverged", False) and "other turns" in " ".join(result.notes)
+    assert (result.verdict, result.anchored) == ("diverged", False) and "step in another order" in " ".join(
+        result.notes
+    )
 
 
 def test_scripts_without_a_seed_get_one():

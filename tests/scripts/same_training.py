@@ -76,8 +76,11 @@ def train(fault=""):
     optimizer = optimizer_of(model := Model(fault))
     for step in range(STEPS):
         optimizer.zero_grad()
-        scale = 1024.0 if fault == "scaled by hand" else 1.0
-        (loss_of(model, batch_at(step, fault), fault) * scale).backward()
+        scale = {"scaled by hand": 1024.0, "negated by hand": -1.0}.get(fault, 1.0)
+        if fault == "given a gradient":
+            (loss_of(model, batch_at(step, fault), fault) * 8).backward(torch.tensor(1 / 8))
+        else:
+            (loss_of(model, batch_at(step, fault), fault) * scale).backward()
         for parameter in model.parameters() if scale != 1 else ():
             parameter.grad /= scale
         after_backward(model, optimizer, step, fault)

@@ -243,3 +243,19 @@ def test_format_version_1_still_opens_and_its_sketches_still_match(tmp_path):
     old = ROOT / "tests/fixtures/recording-v1"
     assert paritylab.load(old).tensor(1, "buffer", "1.num_batches_tracked") == 2
     assert diff(old, recorded(tmp_path / "today", 2)).ok
+
+
+@pytest.mark.parametrize("kind", ["torch's", "a subclass"])
+def test_a_scaler_is_seen_when_the_model_is_first_called_within_its_arguments(kind, tmp_path):
+    with record(tmp_path):
+
+        class Own(torch.amp.GradScaler):
+            def scale(self, loss):
+                return torch.amp.GradScaler.scale.__wrapped__(self, loss)
+
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 1)).parameters(), lr=0.1)
+        scaler = (Own if kind == "a subclass" else torch.amp.GradScaler)("cpu")
+        scaler.scale(loss := model(torch.ones(2, 4)).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert diff(tmp_path, tmp_path).losses.candidate[0] == pytest.approx(loss.item())

@@ -7,6 +7,7 @@ from helpers import ROOT
 
 from paritylab import FormatError, ParityError, load
 from paritylab._core.keys import Key, Kind
+from paritylab._judge import Reason
 from paritylab._result.storage import VERSION
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -54,7 +55,13 @@ def test_format_version_3_opens_with_its_rules_and_reason_codes():
     result = load(FIXTURES / "result-v3.parity")
     assert (result.first.where, result.first.rule) == ("step 1, in the gradient of fc3.weight", "beyond_floor")
     assert result.with_tolerance("fp32").reason_codes == ("no_drift",)
-    assert [doubt.code for doubt in result._log.remarks.doubts] == ["one_sided_tracking"]
+
+
+def test_the_doubts_of_version_3_keep_their_codes(tmp_path):
+    result = load(FIXTURES / "result-v3.parity")
+    result._log.findings, result._log.remarks.doubts = [], [Reason.ALL_SKIPPED()]
+    result.save(tmp_path / "saved")
+    assert load(tmp_path / "saved").reason_codes == ("all_skipped",)
 
 
 def test_the_doubts_of_version_2_keep_their_sentences_and_have_no_code(tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,22 +59,29 @@ class ScriptComparison(JobRunner):
             self.emit(Said("announcement", told))
         if not (parent := os.environ.get("PARITYLAB_KEEP_TAPES")):
             return self._compare()
-        (folder := Path(parent).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
-        self._workspace.tapes = kept = Path(tempfile.mkdtemp(prefix="check-", dir=folder))
+        try:
+            (folder := Path(parent).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
+            self._workspace.tapes = kept = Path(tempfile.mkdtemp(prefix="check-", dir=folder))
+        except OSError as error:
+            raise ParityError(
+                f"Cannot keep tapes in {parent}: {error.strerror}. Change PARITYLAB_KEEP_TAPES."
+            ) from error
         self.emit(Said("announcement", f"The tapes are kept in {kept}"))
         try:
             self._compare()
         finally:
             self.end_job()
-            self._describe_runs(kept / "check.json")
+            self._describe_runs(kept)
 
-    def _describe_runs(self, file: Path) -> None:
+    def _describe_runs(self, kept: Path) -> None:
         """For benchmarks/rejudge.py. Messages that the judging does not need are left out, as they may quote output."""
         needed = lambda run: [each for word in ("changed", "ended_before", "cannot_follow") for each in run.said(word)]
         runs = [[run.label, run.plan.encoded(), run.step, run.failure, needed(run)] for run in self.runs]
-        tapes = {side: os.fspath(each) for side, each in self._given.items() if isinstance(each, Tape)}
+        for side, given in self._given.items():
+            for node, folder in enumerate(given.folders if isinstance(given, Tape) else ()):
+                shutil.copytree(folder, kept / side / str(node) / folder.name)
         settings = dataclasses.asdict(dataclasses.replace(self.settings, device="auto", keep_files=None))
-        file.write_text(json.dumps({"runs": runs, "tapes": tapes, "settings": settings}))
+        (kept / "check.json").write_text(json.dumps({"runs": runs, "settings": settings}))
 
     def _compare(self) -> None:
         self._pairing, settings = Pairing(self, self._given), self.settings

@@ -154,7 +154,7 @@ class TapeWriter(Action):
         line = substep.header(job.first.dropout and not plan.without_dropout)
         line |= {"step": job.steps - 1 - plan.skip, "norm_taken": substep.norm_taken, "dropped": False, "rates": None}
         line |= {"numbers": sorted(job.reader.number_keys()), "passes_in_update": substep.passes_in_update}
-        line["loss_scale"] *= substep.borrowed_scale
+        line |= {"given_gradient": substep.given_gradient, "loss_scale": line["loss_scale"] * substep.borrowed_scale}
         for action in job.actions:  # before the state is taken, which in a follower overwrites it
             line |= action.header_fields(
                 1 / (line["loss_scale"] * substep.jitter * rank_and_size()[1]), not line["step"]

@@ -6,7 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from paritylab._core import CARRIED, EPSILON, GRADIENTS, Gaps, Key, Kind, relative
+from paritylab._core.formats import EPSILON
+from paritylab._core.gaps import Gaps, relative
+from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median
 from paritylab._judge.floors import Noise
@@ -108,10 +110,10 @@ def same_loss_units(loss_ratio: float, output_gradient_ratio: float, splits: Seq
     """Whether two scripts' losses can be compared, as two recipes' always can. Both ratios are candidate to reference.
 
     A script may scale its loss and undo that on the gradients, as one that sums over ranks does. The gradient at the
-    model's output then shows the same factor, or the factor is one of the `splits`, such as the number of ranks.
+    model's output then shows the same factor, or the factor is -1 or one of the `splits`, such as the ranks.
     """
-    factors = [factor for split in splits if split > 1 for factor in (split, 1 / split)]
-    if any(abs(loss_ratio / factor - 1) < policy.SAME_LOSS_UNITS for factor in factors):
+    factors = [-1, *(factor for split in splits if split > 1 for factor in (split, 1 / split))]
+    if any(abs(loss_ratio / factor - 1) < policy.SAME_FACTOR for factor in factors):
         return False
     return abs(output_gradient_ratio - 1) < min(abs(loss_ratio - 1) / 2, policy.SAME_LOSS_UNITS)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 
-from paritylab._core import EPSILON, GRADIENTS, LOSS, Gaps, Key, relative
+from paritylab._core.formats import EPSILON
+from paritylab._core.gaps import Gaps, relative
+from paritylab._core.keys import GRADIENTS, LOSS, Key
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median, padded_norms
 from paritylab._judge.reasons import Doubt, Reason

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from paritylab._core import EPSILON, counted
+from paritylab._core.formats import EPSILON
+from paritylab._core.words import counted
 from paritylab._judge import policy
 from paritylab._judge.reasons import Doubt, Reason
 from paritylab._judge.rules.inputs import Header

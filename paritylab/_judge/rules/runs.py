@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paritylab._core import GRADIENTS, Gaps, Kind, counted, listed
+from paritylab._core.gaps import Gaps
+from paritylab._core.keys import GRADIENTS, Kind
+from paritylab._core.words import counted, listed
 from paritylab._judge.policy import POLICIES
 from paritylab._judge.reasons import Doubt, Reason
 from paritylab._judge.rules.inputs import Header

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from paritylab._core import CARRIED, EPSILON, Gaps, Key, Kind, coarsest
+from paritylab._core.formats import EPSILON, coarsest
+from paritylab._core.gaps import Gaps
+from paritylab._core.keys import CARRIED, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import padded_norms
 from paritylab._judge.policy import SAME_SETTING
