@@ -58,7 +58,7 @@ def test_layers_are_compiled_although_an_engine_breaks_the_graph(tmp_path):
 
     reference = mlp(width=8)
     candidate = reference.replace(engine=FSDP2(), compile="eager", hooks=Hooks(after_step=note_graphs))
-    assert compare(reference, candidate, 2, device="cpu").ok
+    assert compare(reference, candidate, 2, device="cpu").verdict == "rounding"
     assert int((tmp_path / "1").read_text()) > 0
 
 

@@ -85,7 +85,8 @@ def test_fp16_with_a_scaler_is_rounding(engine):
 )
 def test_resume_is_clean(before, after):
     result = compare(MLP, MLP.replace(engine=before, resume=Resume(at=2, engine=after)), 4, device="cpu")
-    assert result.ok, result
+    splits_nothing = before.ranks == 1 and after is None
+    assert result.verdict == ("identical" if splits_nothing else "rounding"), result
 
 
 def test_resume_keeps_dropout_and_the_loss_scale_bit_for_bit():
@@ -118,7 +119,7 @@ def test_a_reference_that_cannot_be_written_is_judged_by_drift_and_says_so():
 def test_ranks_that_own_nothing_are_named():
     reference = MLP.replace(model=lambda: nn.Linear(16, 8))
     result = compare(reference, reference.replace(engine=ZeRO(world_size=3)), 2, device="cpu")
-    assert result.ok
+    assert result.verdict == "rounding"
     assert result.owners == {0: ["weight"], 1: ["bias"], 2: []}
     assert result.notes == ["Candidate ranks that own no parameter, and so update nothing: 2."]
 

@@ -45,7 +45,7 @@ def leaves_nothing_and_the_next_run_works(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     yield
     assert_nothing_is_left(tmp_path)
-    assert compare(REFERENCE, REFERENCE, 1, device="cpu").ok
+    assert compare(REFERENCE, REFERENCE, 1, device="cpu").verdict == "identical"
 
 
 def failure(candidate, reference=REFERENCE, **settings):
@@ -185,4 +185,4 @@ def test_the_fork_server_is_started_again_if_it_dies(monkeypatch):
     monkeypatch.chdir(sys.prefix)
     server._process.kill()
     server._process.wait(PATIENCE)
-    assert compare(REFERENCE, REFERENCE, 1).ok
+    assert compare(REFERENCE, REFERENCE, 1).verdict == "identical"

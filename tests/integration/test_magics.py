@@ -77,7 +77,7 @@ def test_a_tape_is_a_side_for_the_magics_and_the_lab(shell):
     magic = shell.run_line_magic
     paritylab.tape(shell.user_ns["mine"], "golden", steps=2)
     checked = magic("parity_check", "golden mine --steps 2")
-    assert checked.ok and "'golden',\n    mine,\n    steps=2,\n" in checked._about.code
+    assert checked.verdict == "identical" and "'golden',\n    mine,\n    steps=2,\n" in checked._about.code
 
     launched = []
     launch = lambda *given: launched.append(given[:3]) or mock.Mock()
@@ -189,7 +189,7 @@ def test_a_port_is_swept_and_opens_in_the_lab(shell):
 
     lab = shell.run_line_magic("parity_lab", PORTED)
     result = lab.start().wait()
-    assert result.ok and "    port,\n" in result._about.code and "convert=back" in result._about.code
+    assert result.verdict == "rounding" and "    port,\n" in result._about.code and "convert=back" in result._about.code
     assert "noise floor" in lab._board.plots.chart.markup
     lab._recipes.recipe.value = "mine"
     assert "back" not in lab._recipes.plan().named

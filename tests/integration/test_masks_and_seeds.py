@@ -44,7 +44,8 @@ def test_a_fault_of_dropout_is_found_against_a_tape_that_has_it_off(forked, word
 )
 def test_healthy_uses_of_dropout_are_clean(forked, words, ranks):
     result = compare(job(), job(words, ranks), 3, dropout="off")
-    assert result.ok and not any("same dropout masks" in note for note in result.notes), result
+    assert result.verdict == ("identical" if words in ("checkpoint", "whole-batch") else "rounding"), result
+    assert not any("same dropout masks" in note for note in result.notes), result
 
 
 def test_a_wrong_recomputation_is_found_although_it_turns_dropout_off(forked):
@@ -109,7 +110,7 @@ def test_a_rate_that_is_set_after_the_module_was_built_is_the_one_that_is_judged
 def test_a_compiled_models_rates_are_judged(forked):
     golden = paritylab.tape(job(), "golden", 2)
     result = compare(golden, job("compiled"))
-    assert result.ok and "Where a compiled model applies dropout" in " ".join(result.not_checked)
+    assert result.verdict == "identical" and "Where a compiled model applies dropout" in " ".join(result.not_checked)
     assert "at a rate of 0, and the reference of 0.1 and 0.3" in compare(golden, job("compiled rate-0")).first.cause
 
 

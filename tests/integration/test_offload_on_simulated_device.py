@@ -38,4 +38,4 @@ def test_fairscale_offload_resumes_though_a_slice_stays_on_the_device():
     reference = mlp(width=8, rows=4)
     with simulated_device.running():
         result = compare(reference, reference.replace(engine=_OffloadWithoutStreams(), resume=Resume(at=1)), 2)
-    assert result.ok and result.environment["device"] == "sim", result
+    assert result.verdict == "identical" and result.environment["device"] == "sim", result

@@ -89,7 +89,7 @@ def test_each_batch_is_fetched_once_from_a_function_or_a_generator(tmp_path):
     for source in (data, (data(step) for step in range(100))):
         (tmp_path / "fetches").write_text("")
         reference = MLP.replace(data=source)
-        assert compare(reference, reference.replace(engine=DDP()), 3, device="cpu").ok
+        assert compare(reference, reference.replace(engine=DDP()), 3, device="cpu").verdict == "rounding"
         assert (tmp_path / "fetches").read_text() == "0 1 2 "
 
 

@@ -143,7 +143,7 @@ def test_a_parameter_that_the_converter_drops_leaves_the_verdict_open():
 
 def test_without_a_converter_the_message_shows_how_to_write_one():
     result = compare(ORIGINAL, PORT, 1, device="cpu")
-    assert not result.ok and "`convert=`" in repr(result), result
+    assert result.verdict == "diverged" and "`convert=`" in repr(result), result
 
 
 def test_without_a_converter_other_shapes_are_refused_with_an_example():
@@ -193,6 +193,6 @@ def test_same_start_does_not_hide_another_table_of_constants(persistent):
 
     result = compare(with_base(10), with_base(100), 1, device="cpu", same_start=True)
     if persistent:
-        assert result.ok and "down.frequencies" in result.not_checked[0]
+        assert result.verdict == "identical" and "down.frequencies" in result.not_checked[0]
     else:
         assert where(result) == (0, "init", "down.frequencies")

@@ -66,4 +66,4 @@ def test_compiled_dropout_draws_the_masks_of_eager_code():
         return torch.compile(RECIPE.loss, backend="aot_eager_decomp_partition")(model, batch)
 
     result = compare(RECIPE, RECIPE.replace(loss=compiled_loss), 1, device="cpu")
-    assert result.ok, result
+    assert result.verdict == "rounding", result

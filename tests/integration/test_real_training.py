@@ -243,7 +243,7 @@ class LowRank(nn.Module):
 def test_loras_first_gradient_is_zero_and_its_sensitivity_is_finite(microbatches):
     reference = BASE.replace(model=LowRank)
     result = compare(reference, reference.replace(microbatches=microbatches), 3, device="cpu")
-    assert result.ok, result
+    assert result.verdict == ("identical" if microbatches == 1 else "rounding"), result
     assert 0 < result.sensitivity().any_error["a"] < 1e-3
 
 

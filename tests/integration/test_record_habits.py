@@ -39,7 +39,7 @@ def recorded(tmp_path, monkeypatch):
 def test_whatever_trains_is_recorded(loop, phase, tensor, recorded):
     reference = recorded(loop)
     healthy, faulty = diff(reference, recorded(f"{loop} halves")), diff(reference, recorded(f"{loop} bug"))
-    assert (healthy.ok, healthy.steps) == (True, 8), healthy
+    assert (healthy.verdict, healthy.steps) == ("rounding", 8), healthy
     assert where(faulty)[:2] == (3, phase) and faulty.first.tensor.endswith(tensor)
 
 
@@ -71,5 +71,5 @@ def test_a_resume_that_restores_only_some_weights_is_aligned(tmp_path):
 
 def test_format_version_2_still_opens_with_both_networks(recorded):
     old = ROOT / "tests/fixtures/recording-v2"
-    assert diff(old, recorded("gan", steps=2)).ok
+    assert diff(old, recorded("gan", steps=2)).verdict == "rounding"
     assert len(paritylab.load(old).shapes) == 16

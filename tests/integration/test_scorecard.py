@@ -49,6 +49,7 @@ def test_healthy_pair_is_clean(healthy, turn):
 def test_recordings_that_drift_raise_no_false_alarm(name, family, optimizer, seed):
     healthy = next(case for case in HEALTHY if case.name == name)
     result = diff_of(*healthy.pair(Bed(FAMILY[family], seed, optimizer, "fp32")), min(healthy.steps, 100))
+    # These runs are chaotic, so whether they drift out of sight depends on the processor's kernels.
     blind = {"jump_by_choice"} if healthy.half else {"drifted_apart", "jump_in_drift"}
     assert result.ok or set(result.reason_codes) <= blind, result
 

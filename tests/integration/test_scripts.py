@@ -105,7 +105,7 @@ def test_a_module_left_in_eval_mode_is_named():
 )
 def test_rarer_habits_raise_no_alarm(loop, change):
     result = compare(job(loop), job(f"{loop} {change}"), 8)
-    assert result.ok and result.steps == 8, result
+    assert result.verdict == "rounding" and result.steps == 8, result
 
 
 def test_a_closure_s_other_rate_is_found():

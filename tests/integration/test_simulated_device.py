@@ -81,5 +81,5 @@ class TestInAScript:
 
     def test_recordings(self, script):
         _, folder = script
-        assert all(paritylab.diff(folder / "plain", folder / name).ok for name in ("ddp", "fsdp2"))
+        assert all(paritylab.diff(folder / "plain", folder / name).verdict == "identical" for name in ("ddp", "fsdp2"))
         assert where(paritylab.diff(folder / "plain", folder / "faulty"))[0] == 2

@@ -36,7 +36,8 @@ def job(words, ranks=1, file="saving.py"):
 def test_nothing_is_saved_or_published_after_the_last_step(forked, server, words, ranks):
     url, heard = server
     result = compare(job(f"{url} {words}"), job(f"{url} {words}", ranks), 4, keep_files="kept", timeout=60)
-    assert result.ok and result.steps == 4 and not heard, result
+    assert result.verdict == ("identical" if ranks == 1 else "rounding"), result
+    assert result.steps == 4 and not heard, result
     assert list(Path("kept").glob("*/files/out/last.pt")) and not list(Path("kept").glob("*/files/out/final.pt"))
 
 

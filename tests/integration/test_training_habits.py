@@ -64,7 +64,7 @@ def test_a_meta_model_with_a_stateless_optimizer_starts_and_resumes_like_an_eage
 
     reference = MLP.replace(optimizer=lambda model: SGD(model.parameters(), lr=0.1), scheduler=lambda o: StepLR(o, 1))
     result = compare(reference, reference.replace(model=on_meta, engine=FSDP2(), resume=Resume(at=1)), 3, device="cpu")
-    assert result.ok, result
+    assert result.verdict == "rounding", result
 
 
 def test_tensor_parallel_under_fsdp2_is_clean_with_uneven_strided_shards():
@@ -89,7 +89,7 @@ def test_an_engine_chooses_each_ranks_part_of_the_batch():
         assert torch.equal(batch[1], MLP.data(0)[1].chunk(2)[1 - torch.distributed.get_rank()])
         return MLP.loss(model, batch)
 
-    assert compare(MLP, MLP.replace(engine=_Reversed(), loss=loss), 1, device="cpu").ok
+    assert compare(MLP, MLP.replace(engine=_Reversed(), loss=loss), 1, device="cpu").verdict == "rounding"
 
 
 def test_deepspeed_follows_the_users_config(tmp_path):

@@ -113,7 +113,10 @@ def test_a_switch_that_one_side_flips_does_not_reach_the_other():
     def check(run):
         assert torch.backends.mkldnn.enabled and torch.get_float32_matmul_precision() == "highest"
 
-    assert compare(hooked(REFERENCE, after_backward=check), hooked(SPLIT, after_wrap=flip), 2, device="cpu").ok
+    assert (
+        compare(hooked(REFERENCE, after_backward=check), hooked(SPLIT, after_wrap=flip), 2, device="cpu").verdict
+        == "rounding"
+    )
 
 
 def test_fp16_overflow_is_healthy_only_where_the_reference_overflows_too():
@@ -140,7 +143,7 @@ def test_unmatched_tensors_are_inconclusive():
 
 
 def test_assert_parity_fails_with_the_finding():
-    assert paritylab.assert_parity(REFERENCE, SPLIT, 2).ok
+    assert paritylab.assert_parity(REFERENCE, SPLIT, 2).verdict == "rounding"
     with pytest.raises(AssertionError, match=r"step 1, in the gradient of fc2.weight: sign flipped"):
         paritylab.assert_parity(REFERENCE, plant(SPLIT, "scaled-gradient", tensor="fc2.weight", step=1, size=-1), 3)
 

@@ -93,9 +93,12 @@ def test_all_views_agree(shell, tmp_path_factory, measured, chosen):
     assert (summary["verdict"], shell.run_line_magic("parity_first", "")) == (truth.verdict, first)
 
     marked = [layer_grid(viewer.result, View(phase, "floor")).departed.any(axis=0) for phase in PHASES]
-    assert any(steps.any() for steps in marked) == truth.table.departed.any() == bool(first)
+    departed = truth.table.query("departed")
+    # The loss has no row in the heatmap. Its own panel marks it.
+    in_heatmap = {int(step) for steps in marked for step in steps.nonzero()[0]}
+    assert in_heatmap == set(departed.query("phase != 'loss'").step) and bool(len(departed)) == bool(first)
     if first:
-        assert min(steps.argmax() for steps in marked if steps.any()) == first.step
+        assert departed.step.min() == first.step and f"first divergence, step {first.step}" in page
         for markup in (board.plots.detail.markup, page):
             place = re.escape(f"{first.phase}: {first.tensor} at step {first.step}: error {first.error:.3g},")
             assert re.search(rf"{place}.* limit {re.escape(f'{first.limit:.3g}')}\b", words(markup, "tensor"))

@@ -242,7 +242,7 @@ def test_a_recording_that_is_about_to_be_replaced_is_waited_for(base, tmp_path):
 def test_format_version_1_still_opens_and_its_sketches_still_match(tmp_path):
     old = ROOT / "tests/fixtures/recording-v1"
     assert paritylab.load(old).tensor(1, "buffer", "1.num_batches_tracked") == 2
-    assert diff(old, recorded(tmp_path / "today", 2)).ok
+    assert diff(old, recorded(tmp_path / "today", 2)).verdict == "rounding"
 
 
 @pytest.mark.parametrize("kind", ["torch's", "a subclass"])
