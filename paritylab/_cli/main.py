@@ -120,10 +120,10 @@ def _deliver(result: Result, given: argparse.Namespace, finished: bool = True) -
     if speaks:
         paths = given.html, given.markdown, given.json, given.save
         writers: list[Callable[[str], object]] = [result.to_html, result.to_markdown, result.to_json, result.save]
-    for path, write in zip(paths, writers):
-        if path:
-            write(path)
-            print(f"Wrote {path}")
+        for path, write in zip(paths, writers):
+            if path:
+                write(path)
+                print(f"Wrote {path}")
     return CLEAN if result.ok else DIVERGED if result.first else INCONCLUSIVE
 
 
