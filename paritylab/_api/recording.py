@@ -33,11 +33,11 @@ def record(
         overwrite: Replace a recording that is already in the folder.
     """
     if model is not None and not isinstance(model, nn.Module):
-        raise RecipeError(f"record takes a folder, a model and an optimizer. The model is a {type(model).__name__}.")
+        kind = type(model).__name__
+        raise RecipeError(f"record takes a folder, a model and an optimizer, but the model is a {kind}.")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
-        raise RecipeError(
-            f"record takes a folder, a model and an optimizer, but the optimizer is a {type(optimizer).__name__}."
-        )
+        kind = type(optimizer).__name__
+        raise RecipeError(f"record takes a folder, a model and an optimizer, but the optimizer is a {kind}.")
     return Recorder(Path(folder), model, optimizer, RecordingOptions(**options))
 
 

@@ -139,9 +139,10 @@ class DriftComparator:
         self, context: StepContext, departed: dict[Key, float], ruling: Ruling, now: tuple[Snapshot, Snapshot]
     ) -> None:
         state, step, everything = self.state, context.step, [*context.settings, *departed]
-        if state.findings or not everything:
-            state.findings.fold(everything, 0) if everything else None
+        if not everything:
             return
+        if state.findings:
+            return state.findings.fold(everything, 0)
         early, headers = [key for key in departed if key.kind in _BACKWARD], self._headers()
         rule: Rule = rules.beyond_drift if early or not context.settings else differing_settings
         if early and (other := self._other_input()):

@@ -339,7 +339,7 @@ class Observer:
         for action in self.actions:
             action.before_overflow_check()
 
-    def scaler_stepping(self, optimizer: Any = None) -> None:
+    def scaler_stepping(self, optimizer: Any) -> None:
         self.scaler_inspecting()
         if self.substep.scaler and optimizer:
             self.substep.awaited.append(optimizer)

@@ -17,7 +17,8 @@ def stacks(tensors: Sequence[Tensor], start: int, limit: int) -> Iterator[Tensor
     count = min(tensors[0].numel() - start, limit)
     rows = limit // count
     for first in range(0, len(tensors), rows):
-        parts = [t if t.numel() == count else t.reshape(-1)[start : start + count] for t in tensors[first:][:rows]]
+        batch = tensors[first : first + rows]
+        parts = [t if t.numel() == count else t.reshape(-1)[start : start + count] for t in batch]
         yield (parts[0] if len(parts) == 1 else torch.stack(parts)).reshape(len(parts), count)
 
 

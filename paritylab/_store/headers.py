@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Facts
-
-Header = dict[str, Any]
 
 
 def joined_headers(first: Header, later: Header) -> Header:

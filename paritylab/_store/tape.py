@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from paritylab._core import STATE, FormatError, Key, counted
+from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Trace
 from paritylab._store import entries, frames, sealing, traces
 from paritylab._store.entries import Entry
-from paritylab._store.headers import Header
 from paritylab._store.recording import Folders, NotThereYet, folder_paths
 
 Entries = dict[Key, list[Entry]]

@@ -53,9 +53,8 @@ class _RefusingCoarser(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if isinstance(output, Tensor):
-            switches: Any = torch.backends
-            levels = switches.cuda.matmul.fp32_precision, switches.cudnn.conv.fp32_precision
-            tf32 = output.is_cuda and "tf32" in levels
+            flags: Any = torch.backends
+            tf32 = output.is_cuda and "tf32" in (flags.cuda.matmul.fp32_precision, flags.cudnn.conv.fp32_precision)
             if EPSILON[coarsest("tf32" if tf32 else "fp64", format_of(output.dtype))] > self._unit:
                 raise RecipeError("It computes in a format that was not declared.")
         return output

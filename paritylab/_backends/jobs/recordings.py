@@ -15,12 +15,12 @@ from paritylab._compare.state import ComparisonState
 from paritylab._core import FormatError, RecipeError, World, counted
 from paritylab._judge import Reason
 from paritylab._judge.policy import SAME_CHECKPOINT
-from paritylab._judge.rules.inputs import other_model_input
+from paritylab._judge.rules.inputs import Header, other_model_input
 from paritylab._launch.job import Event, Ready, Stepped
 from paritylab._measure import Meter, Snapshot
 from paritylab._result import StepRecord
 from paritylab._state import wrapper_prefix
-from paritylab._store.headers import Header, remember_rows
+from paritylab._store.headers import remember_rows
 from paritylab._store.naming import matching_prefixes
 from paritylab._store.recording import Folders, Recording
 from paritylab._store.waiting import Waiter

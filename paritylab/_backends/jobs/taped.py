@@ -14,13 +14,14 @@ from torch import Tensor
 from paritylab._backends.jobs.recorded import declared_by
 from paritylab._compare.side import Start
 from paritylab._core import GRADIENTS, LOSS, Gaps, Key, Kind, World
+from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Facts, Holding, Meter, Snapshot, Trace
 from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import SIZE, is_small, sketches
 from paritylab._measure.snapshot import in_model_order
 from paritylab._state import Region, Shard
 from paritylab._store.entries import SAME, SKETCH, Entry
-from paritylab._store.headers import Header, facts_of, joined_headers
+from paritylab._store.headers import facts_of, joined_headers
 from paritylab._store.naming import differing_by_rank, on_rank
 from paritylab._store.tape import Entries, Tape
 

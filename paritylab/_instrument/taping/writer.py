@@ -155,10 +155,9 @@ class TapeWriter(Action):
         line |= {"step": job.steps - 1 - plan.skip, "norm_taken": substep.norm_taken, "dropped": False, "rates": None}
         line |= {"numbers": sorted(job.reader.number_keys()), "passes_in_update": substep.passes_in_update}
         line |= {"given_gradient": substep.given_gradient, "loss_scale": line["loss_scale"] * substep.borrowed_scale}
+        unscale = 1 / (line["loss_scale"] * substep.jitter * rank_and_size()[1])
         for action in job.actions:  # before the state is taken, which in a follower overwrites it
-            line |= action.header_fields(
-                1 / (line["loss_scale"] * substep.jitter * rank_and_size()[1]), not line["step"]
-            )
+            line |= action.header_fields(unscale, not line["step"])
         entries += self._state_entries()
         line |= {"start": [entry.encoded() for entry in self._start.values()]}
         self.files.finish_substep(line | {"tensors": [entry.encoded() for entry in entries]})
