@@ -11,12 +11,12 @@ from paritylab._api.investigating import RecipeInvestigator
 from paritylab._api.result import Result
 from paritylab._api.run import Run
 from paritylab._api.scripts import Comparable, launch_scripts
+from paritylab._backends.in_process.both_runs import BothRuns
 from paritylab._backends.in_process.lockstep import compare_recipes
 from paritylab._core import RecipeError
 from paritylab._core.environment import versions
 from paritylab._diagnose.differences import differing_fields, options_shown, shared_hooks, shared_split, title_of
 from paritylab._launch import torchrun
-from paritylab._launch.client import Workers
 from paritylab._launch.job import SIDES, new_job
 from paritylab._launch.placement import Placement, gpu_count, place
 from paritylab._launch.serialization import serialized, with_repeatable_data
@@ -82,9 +82,8 @@ def launch(
         reference_steps=reference_steps,
     )
     about = _about(reference, candidate, settings, placement, code)
-    workers = torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job)
     investigator = RecipeInvestigator(job, reference, candidate, settings, launch)
-    return Run(workers, about, settings.tolerance, investigator)
+    return Run(BothRuns(job), about, settings.tolerance, investigator)
 
 
 def start(
@@ -100,11 +99,13 @@ def start(
     drift: bool | None = None,
     same_start: bool = False,
     convert: Convert | None = None,
+    upcast: bool = True,
     from_step: int = 0,
     dropout: Literal["auto", "off", "keep"] = "auto",
     batches: Literal["own", "taped"] = "own",
     precision: Literal["tf32", "bf16", "fp16"] | None = None,
     keep_files: str | os.PathLike[str] | None = None,
+    max_runs: int = Settings.max_runs,
 ) -> Run:
     """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await.
 
@@ -141,12 +142,15 @@ def compare(
             By default it does for two recipes, and under a fixed tolerance.
         same_start: The reference takes the candidate's starting weights.
         convert: For a port: maps a dict of the candidate's tensors to the reference's names and layouts.
+        upcast: Judge a pair in bf16, fp16 or TF32 once more in fp32, where far smaller faults show. For scripts, also
+            settle an fp32 suspect in fp64.
         from_step: For scripts: the first step to judge. Those before it run unwatched, and need no room on the disk.
         dropout: For scripts: "off", "keep", or "auto" to turn it off if the sides cannot draw the same masks.
         batches: For scripts: "taped" gives the side that follows the batches that the other's DataLoaders drew.
         precision: For scripts: a coarser format that is in use where it cannot be seen, as in a compression hook.
         keep_files: For scripts: a folder for each run's whole log and the files that it wrote, which are otherwise
             thrown away.
+        max_runs: For scripts: the most job starts, both sides together. Past it, the verdict is "inconclusive".
 
     Raises:
         RecipeError: Before anything starts, if the sides cannot run as given.

@@ -77,6 +77,12 @@ def add_pairing_flags(parser: argparse.ArgumentParser, named: str) -> None:
     parser.add_argument("--same-start", action="store_true", help="start the reference from the candidate's weights")
     drift = "also run the reference on its own; by default for recipes"
     parser.add_argument("--drift", action=argparse.BooleanOptionalAction, help=drift)
+    add_upcast_flag(parser)
+
+
+def add_upcast_flag(parser: Any) -> None:
+    off = "do not run half precision again in fp32, nor a script's fp32 suspect in fp64"
+    parser.add_argument("--no-upcast", dest="upcast", action="store_false", help=off)
 
 
 def add_tolerance_flags(parser: argparse.ArgumentParser) -> None:
@@ -222,7 +228,7 @@ def request(flags: argparse.Namespace, names: Names) -> Request:
     reference, candidate = _flagged_pair(flags, base, names.side(flags.candidate) if flags.candidate else base)
     plain = {
         name: getattr(flags, name)
-        for name in ("steps", "device", "stop_at_first", "deterministic", "timeout", "same_start")
+        for name in ("steps", "device", "stop_at_first", "deterministic", "timeout", "same_start", "upcast")
     }
     drift = usual_drift(reference, candidate, level) if flags.drift is None else flags.drift
     plain["steps"] = usual_steps(reference, candidate) if flags.steps is None else flags.steps

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 from paritylab._api.result import Result
 from paritylab._api.run import Run, Source, explained, keeping_latest, remember
+from paritylab._backends.in_process.both_runs import ranks_for, upcast_job
 from paritylab._backends.in_process.inquiry import Inquiry
 from paritylab._core import CARRIED, Key, Kind, ParityError, Place, RunError
+from paritylab._core.upcast import Upcast
 from paritylab._diagnose.explaining import Explanation, explain
 from paritylab._instrument.tracing.stack import definition
 from paritylab._launch import torchrun
-from paritylab._launch.client import Workers
 from paritylab._launch.job import Answered, Failed, Job
 from paritylab._launch.settings import Settings
 from paritylab._locate.capture import Capture
@@ -51,10 +52,13 @@ class RecipeInvestigator:
     settings: Settings
     launch: Callable[[Recipe, Recipe, Settings], Run]
 
+    def upcast(self, upcast: Upcast, anchored: bool) -> "RecipeInvestigator":
+        return dataclasses.replace(self, job=upcast_job(self.job, upcast, anchored))
+
     def ask(self, inquiry: Inquiry) -> Any:
         """What the run prints and warns of has been shown once, and is not shown again."""
         job = dataclasses.replace(self.job, inquiry=pickle.dumps(inquiry), reference_steps=None)
-        return answer_of(torchrun.JobRanks(job) if torchrun.inside_torchrun() else Workers(job))
+        return answer_of(ranks_for(job))
 
     def inspect(self, step: int, key: Key, least_error: float) -> Capture:
         return self.ask(Inspecting(step, key, least_error))
@@ -110,8 +114,9 @@ class RecipeInvestigator:
         own = {name: getattr(problem, name) for name in ("steps", "convert", "same_start", "device")}
         settings = dataclasses.replace(self.settings, tolerance="auto", stop_at_first=True, **own)
         result = self.launch(*problem.recipes(), settings).wait()
-        assert isinstance(result._investigator, RecipeInvestigator)
-        return Compared(result, result.locate, result._investigator.ask)
+        investigator = result._rerunner("write_reproducer", result.first)
+        assert isinstance(investigator, RecipeInvestigator)
+        return Compared(result, result.locate, investigator.ask)
 
     def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool) -> Reproducer:
         """From the recipes as they are now, since that is the source which the script will import or copy."""

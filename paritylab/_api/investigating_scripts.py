@@ -10,6 +10,7 @@ from paritylab._api.investigating import answer_of
 from paritylab._api.result import NO_RECIPES, Result
 from paritylab._backends.jobs.pairing import Given
 from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place
+from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
 from paritylab._instrument.taping.plan import Probe
@@ -38,13 +39,17 @@ class ScriptInvestigator:
     given: dict[str, Given]
     settings: Settings
     directory: Path = dataclasses.field(default_factory=Path.cwd)
+    widened: Upcast | None = None
+
+    def upcast(self, upcast: Upcast, anchored: bool) -> "ScriptInvestigator":
+        return dataclasses.replace(self, widened=upcast)
 
     def _rerun(self, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
         if jobs := [side for side, each in self.given.items() if not isinstance(each, Tape)]:
             twice = "; the reference twice" * probe.get("replays", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
-        return answer_of(Rerun(self.given, self.settings, step, asked, answer))
+        return answer_of(Rerun(self.given, self.settings, step, asked, answer, self.widened))
 
     def _check_runs(self, what: str, *sides: str) -> None:
         if taped := [side for side in sides if isinstance(self.given[side], Tape)]:
@@ -88,7 +93,7 @@ class ScriptInvestigator:
     def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool) -> Reproducer:
         if standalone:
             raise ParityError("A reproducer of scripts runs them where they are, and cannot stand alone. Use recipes.")
-        names = ("from_step", "dropout", "batches", "precision", "same_start", "timeout")
+        names = ("from_step", "dropout", "batches", "precision", "same_start", "timeout", "upcast", "max_runs")
         settings = {name: own for name in names if (own := getattr(self.settings, name)) != getattr(Settings, name)}
         sides = {side: self._from_anywhere(side) for side in self.sides}
         settings = {"steps": finding.detected_at + 1} | settings

@@ -10,11 +10,15 @@ from paritylab._api.code_generation import judged_again
 from paritylab._api.inspection import Inspection
 from paritylab._api.site import Site
 from paritylab._core import Key, ParityError, Place
+from paritylab._core.site import Line
+from paritylab._core.upcast import Upcast
 from paritylab._diagnose.explaining import Explanation
 from paritylab._locate.capture import Capture
+from paritylab._locate.naming import at_cast
 from paritylab._reproduce import checking
 from paritylab._reproduce.reproducing import Reproducer
 from paritylab._result import About, Finding, Log, Outcome, Tolerance, checked_tolerance, choosing, place_named, storage
+from paritylab._result.upcast import blames_a_cast, to_fp32
 from paritylab._store.recording import Recording
 from paritylab._store.tape import Tape, index_files
 from paritylab._views import report, text
@@ -34,6 +38,9 @@ class Investigator(Protocol):
 
     explains: ClassVar[bool]
     """Whether there are options that `explain` can switch back."""
+
+    def upcast(self, upcast: Upcast, anchored: bool) -> "Investigator":
+        """The same, with both sides upcast."""
 
     def explain(self, result: "Result") -> Explanation: ...
 
@@ -80,22 +87,27 @@ class Result(Outcome):
             raise ParityError(NO_RECIPES)
         return self._investigator.explain(self)
 
-    def _rerunner(self, method: str) -> Investigator:
+    def _rerunner(self, method: str, finding: Finding | None) -> Investigator:
+        """It reruns the sides in the format in which `finding` showed."""
         if self._investigator is None:
             held = "Recordings hold sketches" if self._about.sketched else "A saved result holds measurements"
             raise ParityError(
                 f"{method}() has to rerun the comparison. {held}, but no code, weights or batches. "
                 "Run paritylab.compare on the two recipes or scripts, and call it on that result."
             )
+        if finding and finding.upcast:
+            return self._investigator.upcast(to_fp32(self._about.coarsest_format), self.anchored)
         return self._investigator
 
     def inspect(self, step: int | None = None, phase: str | None = None, tensor: str | None = None) -> Inspection:
         """Rerun, and fetch a tensor of both sides with the step's batch and state: by default the first finding's.
 
+        If the first finding showed only upcast to fp32, the rerun is upcast too.
+
         >>> result.inspect(tensor="fc3.weight").difference.shape
         torch.Size([64, 64])
         """
-        investigator = self._rerunner("inspect")
+        investigator = self._rerunner("inspect", self.first)
         step, key, least_error = choosing.tensor_of(self, step, phase, tensor)
         capture = investigator.inspect(step, key, least_error)
         if capture.candidate is None and capture.reference is None:
@@ -110,7 +122,11 @@ class Result(Outcome):
         """
         finding, key = choosing.finding_of(self, finding, "locate")
         if finding not in self._sites:
-            self._sites[finding] = Site.at(self._rerunner("locate").locate(finding, key, self._about.coarsest_format))
+            coarse = "fp32" if finding.upcast else self._about.coarsest_format
+            place = self._rerunner("locate", finding).locate(finding, key, coarse)
+            if blames_a_cast(finding, self._log, self._about):
+                place = at_cast(place, [Line(*line) for line in self._about.half_casts])
+            self._sites[finding] = Site.at(place)
         return self._sites[finding]
 
     def write_reproducer(self, folder: Path, *, standalone: bool = False) -> Reproducer:
@@ -119,14 +135,14 @@ class Result(Outcome):
         It imports your modules. With `standalone` it holds copies of what it needs from them, for others to run.
         """
         finding, key = choosing.finding_of(self, None, "reproduce")
-        investigator, place = self._rerunner("write_reproducer"), pathlib.Path(folder).expanduser()
+        investigator, place = self._rerunner("write_reproducer", None), pathlib.Path(folder).expanduser()
         checking.check_free(place)
         return investigator.reproduce(finding, key, place, standalone)
 
     @property
     def _site(self) -> Site | None:
         """The site of the first finding, once `locate` has been called."""
-        return self._sites.get(self._log.findings[0]) if self.first and self._log.findings else None
+        return self._sites.get(self._measured[0]) if self.first and self._measured else None
 
     def save(self, path: Path) -> None:
         """Write everything but the recipes to a file that `paritylab.load` reads."""
@@ -157,13 +173,13 @@ class Result(Outcome):
         """Layers by steps. `value` is "drift" (the default, if any) or "floor"; `depth` folds names to that depth."""
         from paritylab._views import figures
 
-        return figures.heatmap(self, phase, value, filter, depth)
+        return figures.heatmap(self._telling if value == "floor" else self, phase, value, filter, depth)
 
     def plot_tensor(self, tensor: str | None = None, phase: str | None = None) -> "Figure":
         """One tensor's error against its floor and limit. By default, the first divergence's."""
         from paritylab._views import figures
 
-        return figures.history(self, tensor, phase)
+        return figures.history(self._telling, tensor, phase)
 
     def plot_error_map(self) -> "Figure":
         """Where in the first diverging tensor the error lies."""

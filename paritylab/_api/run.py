@@ -117,7 +117,7 @@ class Run:
 
     @property
     def activity(self) -> str:
-        """For scripts, which job is running and how far it is."""
+        """Whether the run is upcast; for scripts, which job is running and how far it is."""
         return "" if self.done else self._activity
 
     @property
@@ -138,6 +138,7 @@ class Run:
         how = {"stopped": "was stopped", "failed": "failed"}.get(state, "is still going")
         done, asked = len(log.losses), self._about.steps
         extent = f"{done} of {counted(asked, 'step')}" if done < asked else counted(done, "step")
+        extent += f", and {len(log.upcast.losses)} of them upcast to fp32" if log.upcast else ""
         unfinished = f"the run {how} after {extent}" if state != "finished" else ""
         return Result(log, self._about, self._tolerance, unfinished, self._investigator)
 
@@ -244,7 +245,10 @@ class Run:
             with self._lock:
                 if self.done:
                     return
-                self._log.add(event.record, logged=True)
+                log = self._log
+                if event.upcast:
+                    log = self._log.upcast = log.upcast or Log(stored_rtols("auto"))
+                log.add(event.record, logged=True)
                 self._reference_steps += [event.reference_step] if event.reference_step else []
                 self._state = "finished" if event.last else "running"
             self._notify()

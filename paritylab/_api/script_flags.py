@@ -34,6 +34,7 @@ def add_check_flags(parser: argparse.ArgumentParser, sides: str = "a command in 
     add_settings(parser, (*FOR_SCRIPTS, "timeout"))
     flags.add_tolerance_flags(parser)
     parser.add_argument("--drift", action="store_true", default=None, help="also run the reference on its own")
+    flags.add_upcast_flag(parser)
     parser.add_argument("--same-start", action="store_true", help="do not judge the starting weights")
     parser.add_argument("--stop-at-first", action="store_true", help="stop at the first divergence")
 
@@ -54,6 +55,6 @@ def side_named(text: str, names: Mapping[str, Any] | None = None) -> Any:
 
 
 def start_check(given: argparse.Namespace, names: Mapping[str, Any] | None = None) -> Run:
-    plain = {name: getattr(given, name) for name in ("steps", "drift", "same_start", "stop_at_first")}
+    plain = {name: getattr(given, name) for name in ("steps", "drift", "same_start", "stop_at_first", "upcast")}
     settings: Any = flagged_settings(given, (*FOR_SCRIPTS, "timeout")) | {"tolerance": flags.tolerance(given)}
     return start(side_named(given.reference, names), side_named(given.candidate, names), **plain, **settings)

@@ -110,6 +110,7 @@ def tape(
     dropout: str = "auto",
     batches: str = "own",
     from_step: int = 0,
+    upcast: bool = True,
     overwrite: bool = False,
     device: str = "auto",
     timeout: float = 300.0,
@@ -125,6 +126,7 @@ def tape(
         dropout: It is turned off unless this is "keep", since the side to come may not draw the same masks.
         batches: "taped" also stores the DataLoaders' batches, for the side that will follow.
         from_step: The first step on the tape.
+        upcast: If the job uses half precision, also tape it upcast to fp32, so that small faults show against it.
         overwrite: Replace a tape that is in the folder, once the new one is whole.
         device: For a recipe.
         keep_files: A folder for the run's whole log and the files that it wrote, which are otherwise thrown away.
@@ -133,6 +135,6 @@ def tape(
         RunError: If the job fails. The steps that it finished stay on the tape.
     """
     given: dict[str, Any] = {"dropout": dropout, "batches": batches, "from_step": from_step, "device": device}
-    given["keep_files"] = keep_files
+    given |= {"keep_files": keep_files, "upcast": upcast}
     start_tape(source, folder, overwrite, Settings(steps=steps, timeout=timeout, **given)).wait(progress=progress)
     return Tape(folder)

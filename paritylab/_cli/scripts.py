@@ -5,6 +5,7 @@ import contextlib
 import signal
 from collections.abc import Iterator
 
+from paritylab._api.flags import add_upcast_flag
 from paritylab._api.script_flags import add_settings, flagged_settings
 from paritylab._api.scripts import start_tape
 from paritylab._core import RecipeError, options_of
@@ -20,6 +21,7 @@ def add_tape_flags(parser: argparse.ArgumentParser) -> None:
     purpose = "store weights and gradients whole, for `check`, and stop the job after --steps (default 20)"
     group.add_argument("--tape", action="store_true", help=purpose)
     add_settings(group, _FOR_TAPES)
+    add_upcast_flag(group)
 
 
 @contextlib.contextmanager
@@ -46,5 +48,7 @@ def write_tape(given: argparse.Namespace, command: list[str]) -> None:
     """Write the tape without opening it afterwards, since this node may hold only some of its ranks."""
     steps, settings = Settings.steps if given.steps is None else given.steps, flagged_settings(given, _FOR_TAPES)
     with ending_like_an_interrupt():
-        run = start_tape(Script(command), given.folder, given.overwrite, Settings(steps=steps, **settings))
+        run = start_tape(
+            Script(command), given.folder, given.overwrite, Settings(steps=steps, upcast=given.upcast, **settings)
+        )
         run.wait(progress=True)

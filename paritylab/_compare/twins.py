@@ -12,7 +12,6 @@ from paritylab._compare.state import ComparisonState
 from paritylab._core import EPSILON, Gaps, Kind, coarsest, listed
 from paritylab._judge import Floors, Reason, Terms, policy
 from paritylab._judge.floors import (
-    Cancellation,
     FloorCache,
     Noise,
     least_floors,
@@ -20,7 +19,9 @@ from paritylab._judge.floors import (
     without_changed_choices,
 )
 from paritylab._judge.rules import backward as rules
+from paritylab._judge.rules import upcast
 from paritylab._measure import AnchoredPass, Snapshot, Variation, sketched
+from paritylab._measure.anchored import OtherRuns
 from paritylab._result import Finding
 
 logger = logging.getLogger("paritylab")
@@ -165,21 +166,21 @@ class EagerTwins(Twins):
 
     def _agree_in_fp64(self, anchored: AnchoredPass, suspects: Gaps) -> bool:
         def in_fp64(candidates_code: bool) -> Snapshot | None:
-            rerun = anchored.rerun(Variation(precision="fp64", candidates_code=candidates_code))
+            rerun = anchored.rerun(Variation(precision="fp64", upcast=True, candidates_code=candidates_code))
             return rerun and sketched(rerun, (Kind.LOSS, Kind.GRADIENT, Kind.BUFFER))
 
         if not ((reference := in_fp64(False)) and (candidate := in_fp64(True))):
             return False
         has_all = all(key in reference and key in candidate for key in suspects.keys)
         gaps = self._state.meter(candidate, reference, suspects.keys) if has_all else None
-        return gaps is not None and rules.vanishes_in_fp64(gaps, suspects.distance)
+        return gaps is not None and bool(upcast.vanished(suspects, gaps).all())
 
 
 def _lazy_variations(terms: Terms, same_forward: bool) -> Iterator[tuple[Variation, float]]:
     """In the order in which they are tried, each with its multiple of the wide perturbation, or with 0."""
     for seed in range(MOST_LAZY_TWINS):
         amount, pair = (-1) ** seed * EPSILON[terms.compute], (seed - policy.ORDINARY_TWINS) // 2
-        if pair > 0 and (same_forward or (terms.smooth and not terms.half_compute)):
+        if pair > 0 and (same_forward or terms.smooth):
             return  # no choice can have changed, so wider twins would show nothing new
         if same_forward:
             yield Variation(seed=seed, jitter=True, trace=True), 0
@@ -197,34 +198,65 @@ class LazyTwins(Twins):
 
     def __init__(self, state: ComparisonState, backend: Backend) -> None:
         super().__init__(state, backend)
-        self._cancellation = Cancellation()
         self._far_steps = self._steps = 0
 
     def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
-        noise, terms = self._noise(anchored, gaps), anchored.terms
-        noise.least = np.maximum(noise.least, self._cancellation.floors(gaps))
+        assert anchored.job is not None
+        noise, others = self._noise(anchored, gaps), anchored.job.other_runs
         suspects = lambda: worth_twins(rules.suspects(noise))
+        if suspects().any() and (in_half := others.in_half(anchored.step)):
+            noise.least = np.maximum(noise.least, upcast.floors_from_half(gaps, in_half))
         # Twins of a job that cannot draw the other side's random numbers would only repeat its own.
-        if not (anchored.job and anchored.job.random_advice) and suspects().any():
+        if not anchored.job.random_advice and suspects().any():
             _log_suspects(anchored.step, noise, suspects())
-            for variation, wide in _lazy_variations(terms, noise.same_forward):
-                if twin := self._run(anchored, gaps, variation):
-                    twin = dataclasses.replace(twin, distance=twin.distance / (wide or 1))
-                    twin = twin if terms.policy.half else without_changed_choices(twin, gaps, terms.policy)
-                    (noise.wide if wide else noise.twins).append(twin)
-                elif self._backend.twin_failure:
-                    break
-                if not (left := suspects()).any() or self._is_settled(anchored, noise, left):
-                    break
+            self._run_until_settled(anchored, noise, suspects, others)
             if suspects().any():
                 self._note_failures(anchored.step, noise)
         self._steps, self._far_steps = self._steps + 1, self._far_steps + rules.far_from_all_twins(noise)
         self.same_forward, self.ran = noise.same_forward, bool(noise.twins)
         return noise.floors(confirmed=True)
 
-    def _is_settled(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray) -> bool:
-        other_inputs = bool(anchored.other_input or anchored.uneven_tokens)
-        return bool(noise.twins) and rules.no_twin_could_clear(noise, suspects, other_inputs)
+    def _run_until_settled(
+        self, anchored: AnchoredPass, noise: Noise, suspects: Callable[[], np.ndarray], others: OtherRuns
+    ) -> None:
+        gaps, terms = noise.gaps, noise.terms
+        for variation, wide in _lazy_variations(terms, noise.same_forward):
+            if twin := self._run(anchored, gaps, variation):
+                twin = dataclasses.replace(twin, distance=twin.distance / (wide or 1))
+                twin = twin if terms.policy.half else without_changed_choices(twin, gaps, terms.policy)
+                (noise.wide if wide else noise.twins).append(twin)
+            elif self._backend.twin_failure:
+                return
+            if not (left := suspects()).any() or (noise.twins and self._is_settled(anchored, noise, left, others)):
+                return
+
+    def _is_settled(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray, others: OtherRuns) -> bool:
+        """Whether no further twin is needed. A run in a wider format settles more than twins, so it is asked first."""
+        if anchored.other_input or anchored.uneven_tokens or not np.isfinite(noise.gaps.distance[suspects]).all():
+            return True
+        if noise.terms.policy.half:
+            return others.upcast_finds_fault(anchored.step) or rules.no_twin_could_clear(noise, suspects)
+        if (in_half := others.in_half(anchored.step)) and upcast.needs_no_fp64(noise, suspects, in_half):
+            return True
+        if len(noise.twins) < policy.ORDINARY_TWINS and rules.near_their_limits(noise, suspects):
+            return False
+        return self._settle_in_fp64(anchored, noise, suspects, others) or rules.no_twin_could_clear(noise, suspects)
+
+    def _settle_in_fp64(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray, others: OtherRuns) -> bool:
+        """An error that stays in fp64 is a fault. One that vanishes is rounding, unless the candidate has a race."""
+        gaps = noise.gaps
+        if (in_fp64 := others.in_fp64(anchored.step)) is None:
+            return False
+        if not (vanished := suspects & upcast.vanished(gaps, in_fp64)).any():
+            return True
+        keys = gaps.keys_where(vanished)
+        if (again := others.repeated(anchored.step)) is None or not all(key in again[0] for key in keys):
+            return False
+        apart = self._state.meter(*again, keys).distance
+        anchored.does_not_repeat = rules.rerun_differs(apart.sum(), gaps.distance[vanished].sum())
+        if not anchored.does_not_repeat:
+            noise.least = np.maximum(noise.least, np.where(vanished, gaps.distance, 0))
+        return True
 
     def close(self) -> None:
         if rules.unrepeatable(self._far_steps, self._steps):

@@ -22,6 +22,10 @@ _ROUNDED_INPUTS |= dict.fromkeys((_aten.addmm, _aten.baddbmm, _aten.addbmm), (1,
 _ROUNDED_INPUTS[_aten.convolution_backward] = 0, 1, 2
 
 
+tf32_allowed = True
+"""False in an upcast run, in which a recipe that asks for TF32 gets fp32."""
+
+
 def format_of(dtype: torch.dtype) -> str | None:
     return FORMATS.get(dtype.to_real() if dtype.is_complex else dtype)
 
@@ -58,6 +62,7 @@ class _EmulatedTF32(TorchDispatchMode):
 
 def set_tf32(enabled: bool) -> None:
     """On a GPU, TF32 is on only where it is declared: cuDNN would otherwise use it for every convolution."""
+    enabled &= tf32_allowed
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = enabled
     if not enabled:
         # As in a new process. The line above pins it, which would overrule a run's own torch.backends.fp32_precision.
@@ -65,4 +70,5 @@ def set_tf32(enabled: bool) -> None:
 
 
 def matmul_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    return _EmulatedTF32() if precision == "tf32" and device.type == "cpu" else contextlib.nullcontext()
+    emulates = precision == "tf32" and device.type == "cpu" and tf32_allowed
+    return _EmulatedTF32() if emulates else contextlib.nullcontext()

@@ -1,5 +1,6 @@
 """The place in the code at which a finding arises."""
 
+import linecache
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -48,3 +49,8 @@ class Place:
     @property
     def line(self) -> int | None:
         return self.stack[0].number if self.stack else None
+
+
+def text_of(line: Line) -> str | Line:
+    """Equal for a line and for its copy in another file. One whose source is unknown stands for itself."""
+    return linecache.getline(line.file, line.number).strip() or line

@@ -105,6 +105,29 @@ ATTENTION_BACKWARDS = (
 )
 
 
+GROUPED_PRODUCT = "_grouped_mm"
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and the name of each argument that an operator writes to."""
+    given = enumerate(operator._schema.arguments)
+    return [(at, each.name) for at, each in given if each.alias_info is not None and each.alias_info.is_write]
+
+
+def stand_for_factory(wrapper: Callable[..., Any], operator: str) -> None:
+    """TorchScript knows torch's functions by identity, and could not compile a wrapper of one."""
+    from torch.jit._builtins import _register_builtin
+
+    _register_builtin(wrapper, operator)
+
+
+def note_factories() -> None:
+    """`with torch.device(...)` lists torch's factory functions once. It must do so before any is wrapped."""
+    from torch.utils._device import _device_constructors
+
+    _device_constructors()
+
+
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     if _python_dispatch._get_current_dispatch_mode():
         return _python_dispatch._disable_current_modes()
@@ -156,6 +179,22 @@ COMPILER_MODULES = ("torch._dynamo", "torch._inductor.config")
 
 without_compiler = torch._disable_dynamo
 """As `torch.compiler.disable`, but it imports the compiler only once the function is called."""
+
+
+COMPILER_BACKENDS = ("_TorchCompileInductorWrapper", "_TorchCompileWrapper")
+"""The classes in `torch` whose call compiles one graph for `torch.compile`."""
+
+
+def eager_where_compiling_fails() -> AbstractContextManager[Any]:
+    from torch._dynamo import config
+
+    return config.patch(suppress_errors=True)
+
+
+def frames_not_compiled() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["frames"]["total"] - counters["frames"]["ok"]
 
 
 def inductor_config() -> Any:

@@ -31,6 +31,8 @@ class World:
         self.device, self.second_device = map(torch.device, devices)
         self._report = report
         self.position = ("", 0, "start")
+        self.upcast: Any = None
+        """In an upcast run, the `RecipeUpcast` that surrounds the recipes' code."""
         self._everyone = dist.group.WORLD if dist.is_initialized() else None
         self._groups: dict[int, Any] = {size: self._everyone}
         # A group of our own, so that a user's stray collective cannot pair up with one of ours.
@@ -48,6 +50,10 @@ class World:
     @property
     def is_rank_0(self) -> bool:
         return self.rank == 0
+
+    def widening(self, side: str) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the user's code. It gives the dispatch mode of an upcast run, and otherwise None."""
+        return self.upcast.running(side) if self.upcast else contextlib.nullcontext()
 
     def report(self, side: str, step: int, phase: str) -> None:
         self.position = side, step, phase

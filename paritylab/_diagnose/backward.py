@@ -115,8 +115,9 @@ class BackwardDiagnosis:
             return None if values is None else values.clone()
 
         first = once()
-        if first is not None and any(
-            (again := once()) is not None and distance(again, first) > limit for _ in range(1, _REPEATS)
+        if self.anchored.does_not_repeat or (
+            first is not None
+            and any((again := once()) is not None and distance(again, first) > limit for _ in range(1, _REPEATS))
         ):
             cause = "The candidate gives other values when it runs the same step again."
             return Signature(Pattern.DOES_NOT_REPEAT, cause)

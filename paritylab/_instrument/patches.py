@@ -18,6 +18,7 @@ import torch
 from paritylab._core import ParityError, patched
 from paritylab._core.torch_private import (
     CLIP_WITH_NORM,
+    COMPILER_BACKENDS,
     LOADER_ITERATOR,
     OPEN_FOR_SAVING,
     TOTAL_NORM,
@@ -78,6 +79,14 @@ class Patch(Enum):
         "torch:ops.aten.native_dropout",
         "torch:ops.aten.native_dropout_backward",
     )
+    AUTOCAST = "In an upcast run, autocast must cast to fp32", "torch.amp:autocast.__init__"
+    DEFAULT_DTYPE = "In an upcast run, new tensors must be wide", "torch:set_default_dtype"
+    LITERAL = "These round their numbers before any operator sees them", "torch:tensor", "torch:as_tensor"
+    COMPILE = "In an upcast run, code that cannot be traced must fall back to eager mode", "torch:compile"
+    COMPILE_GRAPH = (
+        "Casts inside a compiled kernel cannot be widened",
+        *(f"torch:{backend}.__call__" for backend in COMPILER_BACKENDS),
+    )
 
     def __init__(self, reason: str, *targets: str) -> None:
         self.reason, self.targets = reason, targets
@@ -107,13 +116,13 @@ class Patches(contextlib.ExitStack):
         self._late: list[tuple[Patch, str, Handler]] = []
         self._applied: set[tuple[int, str, Handler]] = set()
 
-    def around(self, patch: Patch, handler: Handler) -> None:
-        """Call `handler(original, *args, **kwargs)` in place of each target."""
+    def around(self, patch: Patch, handler: Handler, also_compiling: bool = False) -> None:
+        """Call `handler(original, *args, **kwargs)` in place of each target, by default not within torch.compile."""
         for target in patch.targets:
             if target.startswith("?") or "+" in target:
                 self._late.append((patch, target, handler))
             if not target.startswith("?"):
-                self._apply(patch, target, handler)
+                self._apply(patch, target, handler, also_compiling)
 
     def before(self, patch: Patch, notice: Handler) -> None:
         """Call `notice(*args, **kwargs)` with each target's arguments, and then the target itself."""
@@ -136,17 +145,18 @@ class Patches(contextlib.ExitStack):
         for late in self._late:
             self._apply(*late)
 
-    def _apply(self, patch: Patch, target: str, handler: Handler) -> None:
+    def _apply(self, patch: Patch, target: str, handler: Handler, also_compiling: bool = False) -> None:
         for owner, name in patch.resolve(target):
             if (id(owner), name, handler) not in self._applied:
                 self._applied.add((id(owner), name, handler))
-                self.enter_context(patched(owner, name, _wrapped(getattr(owner, name), handler)))
+                self.enter_context(patched(owner, name, _wrapped(getattr(owner, name), handler, also_compiling)))
 
 
-def _wrapped(original: Handler, handler: Handler) -> Handler:
+def _wrapped(original: Handler, handler: Handler, also_compiling: bool) -> Handler:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # the compiler must trace the job's own code, and none of paritylab's
+        # The compiler must trace the job's own code, and none of paritylab's.
+        if torch.compiler.is_dynamo_compiling() if also_compiling else torch.compiler.is_compiling():
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 

@@ -21,6 +21,7 @@ from paritylab._instrument.taping.precision_override import Perturbation, Precis
 from paritylab._instrument.taping.probing import Probing
 from paritylab._instrument.taping.seeding import Seeds
 from paritylab._instrument.taping.stopping import Stopping
+from paritylab._instrument.taping.upcasting import Upcasting
 from paritylab._instrument.taping.writer import FindNetworks, TapeWriter
 from paritylab._store.tape_files import TapeFiles
 
@@ -34,6 +35,7 @@ def start_taping() -> Stopping:
     overrides_precision = plan.twin or plan.autocast or plan.half_weights
     # The order matters. Those before the writer prepare what it reads, and those after it act on what it has read.
     actions: list[Action | None] = [
+        Upcasting(job, plan.upcast) if plan.upcast else None,
         follower,
         FindNetworks(job),
         Seeds(plan.one_seed),

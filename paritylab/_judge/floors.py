@@ -91,26 +91,6 @@ def _completed(
     return Floors(noise=noise, along=along, allowance=allowance, ceiling=ceiling, steady=steady)
 
 
-class Cancellation:
-    """As a loss nears zero its terms cancel, but another formula for it may still round them at their first size."""
-
-    def __init__(self) -> None:
-        self._largest: dict[Key, float] = {}
-
-    def floors(self, gaps: Gaps) -> np.ndarray:
-        """Take in one step. A gradient's floor rises only as far as both it and the loss have fallen."""
-        largest = np.fmax(gaps.norm, [self._largest.get(key, 0.0) for key in gaps.keys])
-        self._largest |= zip(gaps.keys, np.nan_to_num(largest, posinf=0))
-        is_loss = gaps.are(Kind.LOSS)
-        fallen = largest[is_loss].sum() / max(gaps.norm[is_loss].sum(), EPSILON["fp32"])
-        terms = np.fmin(largest, fallen * gaps.norm) - gaps.norm
-        rounded = policy.CANCELLED * EPSILON["fp32"] * np.fmax(terms, 0)
-        # The loss reaches every gradient, so it is no excuse for one that is further off than the others.
-        errors = gaps.error[(is_gradient := gaps.are(Kind.GRADIENT)) & np.isfinite(gaps.error)]
-        shared = np.quantile(errors, policy.SHARED_QUANTILE) * gaps.norm if len(errors) else 0
-        return np.where(is_gradient, np.fmin(rounded, shared), rounded * is_loss)
-
-
 class FloorCache:
     """Floors from an earlier step, rescaled. They can clear a tensor, but one that fails them needs fresh twins."""
 

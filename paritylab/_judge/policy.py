@@ -96,12 +96,10 @@ REPEAT_ERROR = 0.1  # A plain rerun that shows this share of the candidate's err
 SAME_FORWARD = 1e-5  # Half-precision outputs that agree this closely came from the same kernels.
 ONSET_SPREAD = 2.0  # An error within this factor at the step before, cleared only narrowly, was the same fault.
 
-# ---- Twins that are whole runs of a script, and can neither shuffle rows nor run in fp64
+# ---- Twins that are whole runs of a script, and cannot shuffle rows
 # Confirming pairs go to these multiples of the wide perturbation, and their distances are divided by it again. That
 # keeps a changed choice, and takes out what merely grew with the perturbation.
 SCRIPT_PERTURBATIONS = (1, 4, 7)
-CANCELLED = 32.0  # Terms of a loss, such as logits, may be this multiple of the largest loss so far.
-SHARED_QUANTILE = 0.75  # A fallen loss excuses only an error that the gradient at this quantile has too.
 LONE_ERROR = 32.0  # An error this many times the next largest is not the work of a changed choice.
 SETTLED_SCALE = 12.0  # A slope of this many floors is beyond chance, so no further twin is run for it.
 UNREPEATABLE_ERROR = 2.0**-10  # No fp32 twin of a script that repeats itself is this far off, bar a changed choice.
@@ -112,6 +110,10 @@ OTHER_LOSS_JUMP = 32.0  # A change to the training does not move the loss this m
 OTHER_LOSS_ERROR = 1e-4  # and from this size on, such a loss is taken to be reported differently.
 SKIPS_IN_A_ROW = 3  # A scaler that halves its scale this often in vain has met more than an overflow.
 OVERFLOW_HEADROOM = 4  # A skipped step is healthy if the reference overflows at this multiple of the scale.
+
+# ---- Upcast scripts
+UPCAST_SPREAD = 16.0  # Sums that half-precision kernels keep in fp32 make an upcast error up to this much larger.
+BEYOND_FP32 = 2.0**-12  # Rounding in fp32 moves no gradient this far, unless a choice changes or the loss is near zero.
 
 # ---- A half-precision slope that lasts
 LASTING_SLOPE = 0.64  # It counts from this many units, which healthy kernels have not been seen to reach.

@@ -47,6 +47,9 @@ class Reason(Enum):
     BOTH_NOT_FINITE = "any", ("both runs turn NaN or infinite at step {step}, so nothing can be compared from there. "
         "Lower the learning rate or check the data")
 
+    OUT_OF_RUNS = "any", ("max_runs={most} job starts were used up, and one more was needed: {why}. Raise it "
+        "(--max-runs)")
+
     # The floors are missing, or too high.
     NO_TWIN = "auto", "no noise floor could be measured at step {step}, where every twin failed or overflowed"
     LARGE_ERROR = "auto", ("at step {step} the gradient of {name} is off by {error:.0%}, and rounding alone moves it "

@@ -1,7 +1,7 @@
 """What the two sides declare, which is all that the judge knows about them."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paritylab._core.formats import coarsest, is_half
 from paritylab._judge.policy import POLICIES, Policy
@@ -24,6 +24,10 @@ class Declared:
     device: str = "cpu"
     smooth: bool = False
     """The model is known to have no ReLU, top-k or other choice that rounding could change."""
+
+    def upcast(self, stored: str) -> "Declared":
+        """The same side once its half formats are widened. `stored` is then the format of its parameters."""
+        return replace(self, compute=coarsest(stored), reduce=None, weights=None, start=None)
 
     @property
     def total_microbatches(self) -> int:

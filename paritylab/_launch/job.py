@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from paritylab._core import World
+from paritylab._core.upcast import Upcast
 from paritylab._launch.placement import Placement
 from paritylab._launch.serialization import serialized
 from paritylab._launch.settings import Settings
@@ -37,6 +38,7 @@ class Job:
     """The process id of the caller."""
     reference_steps: list[bytes] | None = None
     """The reference's steps from an earlier run. An empty list asks for them."""
+    upcast: Upcast | None = None
     inquiry: bytes | None = None
     """A pickled `Inquiry`, whose answer is the run's only event."""
 
@@ -62,6 +64,8 @@ class Stepped:
     record: StepRecord
     last: bool
     reference_step: bytes | None = None
+    upcast: bool = False
+    """The record is of the upcast run."""
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ class JobRunner:
     def _pass_time(self, seconds: float = _POLL_SECONDS) -> None:
         if (run := self._running) and not run.ended:
             run.advance(seconds)
-            activity = f"{run.label}, " + (f"step {run.plan.skip + run.step}" if run.step >= 0 else "starting")
+            upcast = f" upcast to {run.plan.upcast.to}" if run.plan.upcast else ""
+            activity = f"{run.label}{upcast}, " + (f"step {run.plan.skip + run.step}" if run.step >= 0 else "starting")
             if activity != self._activity:
                 self._activity = activity
                 self.emit(Said("activity", activity))

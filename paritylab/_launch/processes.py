@@ -30,6 +30,8 @@ _OTHER_NODES_SECONDS = 3.0
 """How long this node's stopped ranks are kept alive, since other nodes may need them to finish their last step."""
 _WITHOUT_DROPOUT = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCH_COMPILE_CACHE_KEY_TAG": "paritylab without dropout"}
 """The compiler's cache is shared, and the user's own runs must never find a graph in it that lacks its dropout."""
+_WITHOUT_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+"""For an upcast run: these reach the kernels that do not heed torch's switches."""
 
 
 class RunRecord:
@@ -81,6 +83,7 @@ class JobRun(RunRecord):
         try:
             variables = {plans.VARIABLE: plan.encoded(), "PARITYLAB_RECORD_STATUS": plan.status}
             variables |= _WITHOUT_DROPOUT if plan.without_dropout else {}
+            variables |= _WITHOUT_TF32 if plan.upcast else {}
             self._process = launcher.start(variables, child_end, self._files.sandbox)
         except BaseException:
             self._close()

@@ -14,7 +14,7 @@ from paritylab._store.tape import STOPPED, Tape
 from paritylab.script import Script
 
 Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
-FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "keep_files")
+FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "keep_files", "max_runs")
 
 
 def is_job(given: Any) -> bool:
@@ -51,11 +51,15 @@ class Settings:
     drift: bool = option(True, "Also let the reference run on its own")
     same_start: bool = option(False, "The reference takes the candidate's starting weights")
     convert: Convert | None = None
+    upcast: bool = option(True, "Judge a half-precision pair in fp32 too, and settle a script's fp32 suspects in fp64")
     from_step: int = option(0, "The first step to judge; those before it run unwatched")
     dropout: Literal["auto", "off", "keep"] = option("auto", "auto turns it off if the sides cannot draw equal masks")
     batches: Literal["own", "taped"] = option("own", "taped gives one side the batches of the other's DataLoader")
     precision: Literal["tf32", "bf16", "fp16"] | None = option(None, "A coarser format, in use where it cannot be seen")
     keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
+    max_runs: int = option(
+        16, "The most job starts, both sides together; past it the verdict is inconclusive", minimum=1
+    )
 
     def plan(self, steps: int, skip: int, without_dropout: bool) -> Plan:
         return Plan(steps=steps, skip=skip, without_dropout=without_dropout, batches=self.batches == "taped")

@@ -3,7 +3,7 @@
 import functools
 from itertools import product
 
-from paritylab._instrument.tracing.stack import text_of
+from paritylab._core.site import text_of
 from paritylab._instrument.tracing.trace import Operation, Role
 from paritylab._locate import calls
 from paritylab._locate.segments import Blame, Segment

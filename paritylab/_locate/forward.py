@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from paritylab._core import EPSILON, Line, format_of
+from paritylab._core.site import text_of
 from paritylab._instrument.tracing.distances import gap, size
 from paritylab._instrument.tracing.operators import NAMESPACES, tensors_in
-from paritylab._instrument.tracing.stack import text_of
 from paritylab._instrument.tracing.trace import Call, Operation, OperatorTrace, Role, Slot
 from paritylab._locate import calls
 from paritylab._locate.segments import Blame, Segment

@@ -9,10 +9,11 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from paritylab._backends.jobs.backend import JobBackend
+from paritylab._backends.jobs.backend import AnchoredTapes
 from paritylab._backends.jobs.pairing import Given, Pairing
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot
 from paritylab._core import EPSILON, GRADIENTS, STATE, Key, Kind, ParityError, Place
+from paritylab._core.upcast import Upcast
 from paritylab._instrument.taping.plan import Probe
 from paritylab._instrument.tracing import job_passes
 from paritylab._instrument.tracing.job_passes import JobPass
@@ -38,17 +39,26 @@ _OTHER_ROWS = (
 class Rerun(JobRunner):
     """Runs both jobs up to one step. Its only event is the value of `answer(self)`."""
 
-    def __init__(self, given: dict[str, Given], settings: Settings, step: int, probe: Probe, answer: Answer) -> None:
+    def __init__(
+        self,
+        given: dict[str, Given],
+        settings: Settings,
+        step: int,
+        probe: Probe,
+        answer: Answer,
+        upcast: Upcast | None,
+    ) -> None:
         super().__init__(dataclasses.replace(settings, steps=step + 1))
         self._given, self._answer, self._step, self._probe = given, answer, step, probe
+        self._upcast = upcast
         self._key = Key(Kind(probe.key[0]), *probe.key[1:])
 
     def work(self) -> None:
-        self._pair = pair = Pairing(self, self._given, self._probe).pair(anchored=True)
+        self._pair = pair = Pairing(self, self._given, self._probe, self._upcast).pair(anchored=True)
         if pair.following:
             self.wait(pair.following)
         self._candidate, self._reference = sides = pair.aligned()
-        self._backend = JobBackend(*sides, twins=None)
+        self._backend = AnchoredTapes(*sides)
         for side in reversed(sides):
             if side.tape.steps <= self._step - side.first_step:
                 failure = next((run.failure for run in self.runs[::-1] if run.failure), "")

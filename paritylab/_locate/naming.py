@@ -1,5 +1,6 @@
 """From the departures of one step to a place, in words."""
 
+import dataclasses
 from itertools import takewhile
 from typing import Any
 
@@ -110,3 +111,13 @@ def place_of_difference(finding: Finding, key: Key) -> Place | None:
     cause = f"The sides differ in {finding.where.partition(', in ')[2]}. {finding.cause}"
     direction: Direction | None = "update" if key.kind is Kind.SETTING else None
     return Place(step=step, part=part, direction=direction, cause=cause, error=error, limit=limit)
+
+
+def at_cast(place: Place, casts: list[Line]) -> Place:
+    """The place of lost precision, given the lines that cast to a half format. The rerun tells several apart."""
+    near = [line for line in casts if line in (*place.stack, *place.suspects)]
+    first, *others = near or casts
+    stack = place.stack if place.stack[:1] == (first,) else (first,)
+    cause = "This line casts to half precision, and the error goes away when such casts are widened."
+    part: Part = "loop" if place.part == "unknown" else place.part
+    return dataclasses.replace(place, part=part, cause=cause, operator="to", stack=stack, suspects=tuple(others))

@@ -31,6 +31,8 @@ class Variation:
     shuffle: bool = False
     precision: str | None = None
     """The format to compute in, in place of the declared one."""
+    upcast: bool = False
+    """With the precision "fp64": also widen what the code itself casts to fp32, as norms and losses do."""
     microbatches: tuple[int, ...] | None = None
     """Run only these of the candidate's microbatches, with its loss weights and random streams."""
     stale: str | None = None
@@ -70,6 +72,22 @@ class Clipping(NamedTuple):
     """The share by which the norms may differ, if the reference's script took its norm from its own gradients."""
 
 
+class OtherRuns(Protocol):
+    """What the same two jobs show in other formats. Each answer may start jobs, so ask only about a suspect."""
+
+    def in_half(self, step: int) -> Gaps | None:
+        """For an upcast run: the errors of the run as it is. That has run already."""
+
+    def upcast_finds_fault(self, step: int) -> bool:
+        """For a half-precision run: whether the upcast run has a finding at this step or before."""
+
+    def in_fp64(self, step: int) -> Gaps | None:
+        """The errors with both jobs upcast to fp64. None if they cannot be."""
+
+    def repeated(self, step: int) -> tuple[Snapshot, Snapshot] | None:
+        """Sketches of the candidate's backward pass in a second run from the same state, and in its first run."""
+
+
 @dataclass(kw_only=True)
 class JobNotes:
     """What two jobs noted of a step. It takes the place of the reruns that a job cannot do."""
@@ -86,6 +104,7 @@ class JobNotes:
     random_advice: str
     """Set if the sides could not draw the same random numbers from the start, so that no error proves a fault."""
     one_substep: bool
+    other_runs: OtherRuns
 
 
 @dataclass(kw_only=True)
@@ -115,6 +134,8 @@ class AnchoredPass:
     job: JobNotes | None = None
     job_twins: list[list[Trace]] = field(default_factory=list)
     """The module traces of each twin job that has been run for this step."""
+    does_not_repeat: bool = False
+    """A second run of the candidate's job gave other gradients from the same state."""
 
     @functools.cached_property
     def overflowed(self) -> bool:

@@ -25,6 +25,7 @@ def lab(
     drift: bool | None = None,
     same_start: bool = False,
     convert: Convert | None = None,
+    upcast: bool = True,
 ) -> Any:
     """Widgets to set up a comparison, watch it train and look into the result.
 
@@ -37,7 +38,7 @@ def lab(
         candidate: The widgets start from its options, and it supplies the candidate's functions. It too may be a
             script or a tape.
         recordings: The reference's and the candidate's folder, to follow as they grow.
-        drift, same_start, convert: As for `compare`. `convert` is dropped when another recipe is chosen.
+        drift, same_start, convert, upcast: As for `compare`. `convert` is dropped when another recipe is chosen.
     """
     for library in ("ipywidgets", "anywidget"):
         check_installed(library, "lab")
@@ -61,7 +62,9 @@ def lab(
     jobs = any(name and not isinstance(shelf.get(name), Recipe) for name in names)
     if jobs and convert:
         raise RecipeError("`convert` needs two recipes, but lab was given a script or a tape.")
-    settings = Settings(steps=steps, drift=not jobs if drift is None else drift, same_start=same_start, convert=convert)
+    settings = Settings(
+        steps=steps, drift=not jobs if drift is None else drift, same_start=same_start, convert=convert, upcast=upcast
+    )
     if jobs:
         return Lab(shelf, (None, None), (names[0] or "", names[1] or ""), settings, level, recordings)
     return Lab(shelf, names, None, settings, level, recordings)

@@ -134,7 +134,9 @@ class ParityMagics(Magics):
         subject = user_names().get(given.recipe)
         subject = subject if isinstance(subject, Result | Sweep) else given.recipe
         names = flags.Names(user_names())
-        plain = {name: getattr(given, name) for name in ("steps", "tolerance", "recordings", "drift", "same_start")}
+        plain = {
+            name: getattr(given, name) for name in ("steps", "tolerance", "recordings", "drift", "same_start", "upcast")
+        }
         return lab(subject, given.candidate, convert=names.convert(given.convert), **plain)
 
     @line_magic

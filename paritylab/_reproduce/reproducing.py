@@ -85,9 +85,15 @@ def _of_module(program: Program, problem: Problem, compared: Compared) -> plain.
 def drafts(problem: Problem, result: Compared, standalone: bool) -> Iterator[plain.Draft]:
     """The scripts that might show the fault, the plainest first."""
     new = lambda: Program(plain.RESERVED, standalone)
+    # Plain PyTorch would round away a fault that shows only upcast, so such a script has to call paritylab.
+    first = result.outcome.first
     for write in (
-        lambda: _of_module(new(), problem, result),
-        lambda: of_step.draft(new(), problem, _target(result.outcome)),
+        ()
+        if first and first.upcast
+        else (
+            lambda: _of_module(new(), problem, result),
+            lambda: of_step.draft(new(), problem, _target(result.outcome)),
+        )
     ):
         found = None
         with contextlib.suppress(ParityError):  # the last one says what is wrong, if it fails too

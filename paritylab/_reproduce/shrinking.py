@@ -122,6 +122,8 @@ class Shrinker:
 
     def _fewer_options(self) -> None:
         self._try(lambda problem: problem.but(device="cpu"))
+        if self._finding.upcast:  # rounding that hides the fault would also make the further comparisons slow
+            self._try(_on_both(precision="fp32"))
         if not self._try(_on_both(**_PLAINEST)):
             self._try(_on_both(engine=Plain(), microbatches=1))
             for name, value in (_PLAINEST | {f"hooks.{name}": None for name in vars(Hooks())}).items():

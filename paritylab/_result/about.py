@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +22,16 @@ class About:
     drift: bool = True
     """Whether the reference also ran on its own."""
     coarsest_format: str = "fp32"
+    upcast: str | None = None
+    """The format of a further run without the rounding, if there was one."""
+    is_upcast: bool = False
+    """This describes the upcast run on its own, so charts say so."""
+    not_upcast: str = ""
+    """Why there was no upcast run, or why it broke off: a clause that can follow "because"."""
+    obstacles: Sequence[Sequence[str]] = ()
+    """What could not be widened in the upcast run, each as an `Obstacle`."""
+    half_casts: Sequence[Sequence[Any]] = ()
+    """The lines at which only the candidate asks for a half format, each as a `Line`."""
     owners: dict[str, list[str]] = field(default_factory=dict)
     """For each of the candidate's ranks, the parameters that it updates."""
     code: str = ""

@@ -16,7 +16,7 @@ def _key(result: Outcome, phase: str, tensor: str) -> Key:
 
 def finding_of(result: Outcome, finding: Finding | None, verb: str) -> tuple[Finding, Key]:
     """The finding to look into. Under a fixed tolerance it is the one that the measured floors have made."""
-    measured = result._log.findings
+    measured = result._measured
     if result.first is None:
         raise ParityError(f"There is no divergence to {verb}. {result.summary}")
     if finding is not None and finding not in result.findings:
@@ -45,7 +45,7 @@ def tensor_of(result: Outcome, step: int | None, phase: str | None, tensor: str 
     """The step and the key, and an error that tells the call of a module that departed from its other calls."""
     if phase is not None and (phase := str(phase).lower()) not in PHASES:
         raise ParityError(f"There is no phase {phase!r}. Choose one of {', '.join(PHASES)}.")
-    findings = result._log.findings or result.findings
+    findings = result._measured or result.findings
     fitting = [found for found in findings if phase in (None, found.phase) and tensor in (None, found.tensor)]
     found = next((each for each in fitting if each.step == step), next(iter(fitting), None))
     step = _step(result, next((each.step for each in [*fitting, *findings]), None) if step is None else step)

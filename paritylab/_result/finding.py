@@ -42,6 +42,8 @@ class Finding:
     signature: str = "unknown"
     rule: str = ""
     """The judge's rule that made this finding, such as "beyond_floor". Empty in a result that an old release saved."""
+    upcast: bool = False
+    """It showed in the run that was upcast to fp32, and its numbers are from that run."""
     detected_at: int
     """The step at which the evidence sufficed."""
     cause: str = ""

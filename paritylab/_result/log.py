@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,9 @@ class StepRecord:
     untrained: dict[str, list[float]] = field(default_factory=dict)
     """At the last step: the atol at which each starting parameter would pass, at rtol 0 and the log's rtols."""
 
+    def without_rows(self) -> "StepRecord":
+        return replace(self, keys=[], values=self.values[:0])
+
     def column(self, name: str, *kinds: Kind) -> np.ndarray:
         """One column, for the tensors of these kinds."""
         return self.values[np.array([key.kind in kinds for key in self.keys], dtype=bool), _POSITION[name]]
@@ -138,6 +141,8 @@ class Log:
         self.findings: list[Finding] = []
         self.remarks = Remarks()
         self.untrained: dict[str, list[float]] = {}
+        self.upcast: Log | None = None
+        """The log of the same pair upcast to fp32, if that has run."""
         self._series: dict[Key, int] = {}
         self._index = np.empty((0, 2), np.int32)
         self._values = np.empty((0, len(COLUMNS)), np.float32)
@@ -180,7 +185,7 @@ class Log:
         with self._lock:
             copy = Log(self.rtols)
             vars(copy).update({name: value for name, value in vars(self).items() if name != "_lock"})
-            copy._series = dict(self._series)
+            copy._series, copy.upcast = dict(self._series), self.upcast and self.upcast.frozen()
         return copy
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,14 +1,17 @@
+import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from paritylab._core import ParityError, is_half
+from paritylab._core.formats import EPSILON
 from paritylab._result.about import About
 from paritylab._result.finding import Finding
 from paritylab._result.log import Log
 from paritylab._result.sensitivity import SuggestedTolerance, gradient_sensitivity, suggest
 from paritylab._result.tolerance import Tolerance
+from paritylab._result.upcast import blames_a_cast, measured_doubts, measured_findings, not_looked_for
 from paritylab._result.verdict import Judged, Verdict, decide, judged, widest_limit
 
 if TYPE_CHECKING:
@@ -18,7 +21,7 @@ _TABLE = ("drift", "error", "floor", "limit", "slope", "max_abs", "norm", "rank"
 
 
 def _share(value: float) -> str:
-    return f"{float(f'{100 * value:.2g}'):g}%"
+    return f"{np.format_float_positional(100 * float(value), 2, fractional=False, trim='-')}%"
 
 
 class Outcome:
@@ -35,6 +38,32 @@ class Outcome:
     @functools.cached_property
     def _judged(self) -> Judged:
         return judged(self._log, self._verdict)
+
+    @functools.cached_property
+    def _measured(self) -> tuple[Finding, ...]:
+        """The findings under measured floors, whatever the tolerance."""
+        return measured_findings(self._log, self._about)
+
+    @functools.cached_property
+    def _upcast(self) -> "Outcome | None":
+        """The upcast run of a half-precision pair on its own, for tables and charts."""
+        if self._log.upcast is None or not is_half(self._about.coarsest_format):
+            return None
+        log = self._log.upcast.frozen()
+        log.findings = [dataclasses.replace(found, upcast=False) for found in self._measured if found.upcast]
+        about = About(steps=self._about.steps, anchored=self.anchored, drift=not self.anchored, is_upcast=True)
+        return Outcome(log, about, "auto", self._unfinished)
+
+    @property
+    def _telling(self) -> "Outcome":
+        """The run that shows the first finding."""
+        return self._upcast if self._upcast and self.first and self.first.upcast else self
+
+    @property
+    def upcast(self) -> str | None:
+        """It is "fp32" if a half-precision pair was also judged in that, "fp64" if that settled a suspect, or None."""
+        log, about = self._log, self._about
+        return "fp32" if self._upcast or any(blames_a_cast(each, log, about) for each in log.findings) else about.upcast
 
     @property
     def verdict(self) -> str:
@@ -80,34 +109,54 @@ class Outcome:
         """The verdict in a sentence."""
         steps = f"{self.steps} step{'s' * (self.steps != 1)}"
         if self.first:
-            return f"Diverged at {self.first.where}: {self.first.signature}."
-        if self.verdict == "rounding" and not self._about.anchored:
-            return (
-                f"Rounding, as far as drift can tell: {steps} fit {self._about.coarsest_format} rounding, "
-                "but a small fault could hide in it."
-            )
-        if self.verdict == "within_tolerance" and self.tolerance == "auto":
-            return (
-                f"Within tolerance: over {steps} the runs differ by more than rounding is known to explain, but "
-                f"by less than a limit of {_share(widest_limit(self._log, self._about))}. A smaller fault would pass."
-            )
-        rounding = f"Rounding: over {steps} the runs differ only by {self._about.coarsest_format} rounding."
-        if self.verdict == "rounding":
-            return rounding + self._reach
+            return f"Diverged at {self.first.where}: {self.first.signature}{self._beside_rounding(self.first)}."
+        if self.tolerance == "auto" and self.verdict in ("rounding", "within_tolerance"):
+            return self._clean_summary(steps)
         return {
             "identical": f"Identical: every compared tensor has the same bits over {steps}.",
             "within_tolerance": f"Within tolerance: over {steps} every element passes {self._tolerance_text}.",
         }.get(self.verdict, f"Inconclusive, because {self.reason}.")
 
+    def _clean_summary(self, steps: str) -> str:
+        about, why, upcast = self._about, not_looked_for(self._log, self._about), self._upcast
+        coarse = about.coarsest_format
+        partly = upcast and upcast.steps
+        blind = f", but smaller faults were not looked for{' everywhere' * bool(partly)}, because {why}" if why else ""
+        if self.verdict == "within_tolerance":
+            return (
+                f"Within tolerance: over {steps} the runs differ by more than rounding is known to explain, but by "
+                f"less than a limit of {_share(widest_limit(self._log, about))}{blind}. A smaller fault would pass."
+            )
+        also = ", and upcast to fp32 only by fp32 rounding" * bool(
+            upcast and not why and upcast.verdict != "within_tolerance"
+        )
+        if not about.anchored:
+            hidden = blind or ", but a small fault could hide in it"
+            return f"Rounding, as far as drift can tell: {steps} fit {coarse} rounding{also}{hidden}."
+        reach = (self if why or not upcast else upcast)._reach if is_half(coarse) else ""
+        return f"Rounding: over {steps} the runs differ only by {coarse} rounding{also}{blind}.{reach}"
+
     @property
     def _reach(self) -> str:
-        """How small a fault a half-precision verdict could see."""
-        coarse = self._about.coarsest_format
-        found = gradient_sensitivity(self._log.rows, coarse, self.anchored) if is_half(coarse) else []
-        if not (errors := [float(row["any_error"]) for row in found if np.isfinite(row["any_error"])]):
+        found = gradient_sensitivity(self._log.rows, self._about.coarsest_format, self.anchored)
+        errors = [float(row["any_error"]) for row in found if np.isfinite(row["any_error"])]
+        return (
+            f" A fault of {_share(float(np.median(errors)))} in a typical gradient would have shown." if errors else ""
+        )
+
+    def _beside_rounding(self, found: Finding) -> str:
+        """For a half-precision pair: which run showed a finding, and how large it is beside the format's rounding."""
+        rows, coarse = self._log.rows, self._about.coarsest_format
+        if not self._upcast or self.tolerance != "auto":
             return ""
-        typical = _share(float(np.median(errors)))
-        return f" A fault of {typical} in a typical gradient would have shown; fp32 sees smaller ones."
+        run = "with both runs upcast to fp32" if found.upcast else f"in the runs as they are, in {coarse}"
+        if found.phase in ("init", "input") or not np.isfinite(found.error):
+            return f", seen {run}"
+        row = rows.at(found.series, found.step)
+        rounding = rows["floor"][row] if row is not None and rows["floor"][row] > 0 else EPSILON[coarse] / 2
+        return (
+            f", seen {run} (an error of {_share(found.error)}, where {coarse} rounding alone gives {_share(rounding)})"
+        )
 
     @property
     def _tolerance_text(self) -> str:
@@ -118,8 +167,8 @@ class Outcome:
     def notes(self) -> list[str]:
         """Anything else that bears on the verdict."""
         notes = [*self._about.notes, *self._log.remarks.notes]
-        if self.verdict == "within_tolerance" and self._log.findings:
-            missed = self._log.findings[0]
+        if self.verdict == "within_tolerance" and self._measured:
+            missed = self._measured[0]
             notes.insert(0, f'This tolerance hides a fault: "auto" finds {missed.signature} at {missed.where}.')
         if self.first and self._unfinished:
             notes.append(f"The run is incomplete: {self._unfinished}.")
@@ -134,9 +183,16 @@ class Outcome:
 
     @property
     def not_checked(self) -> list[str]:
-        remarks = self._log.remarks
-        doubts = [doubt.text for doubt in remarks.doubts_of("any", "auto")]
-        return [*remarks.unchecked, *(f"{text[0].upper()}{text[1:]}." for text in doubts)]
+        doubts = [doubt.text for doubt in measured_doubts(self._log, self._about)]
+        return [*self._unchecked, *(f"{text[0].upper()}{text[1:]}." for text in doubts)]
+
+    @property
+    def _unchecked(self) -> list[str]:
+        """The gaps that leave the verdict clean."""
+        left = measured_doubts(self._log, self._about)
+        answered = [doubt.text.partition(". ")[0] for doubt in self._log.remarks.doubts_of("auto") if doubt not in left]
+        only_in_half = f"Faults that exist only in {self._about.coarsest_format}, as far as its rounding hides them"
+        return [*self._log.remarks.unchecked, *(f"{only_in_half}: {text}." for text in answered)]
 
     @property
     def differences(self) -> dict[str, tuple[str, str]]:
@@ -156,7 +212,10 @@ class Outcome:
 
     @functools.cached_property
     def table(self) -> "pd.DataFrame":
-        """A row for each step, phase and tensor. `drift`, `error`, `floor` and `limit` are relative to `norm`."""
+        """A row for each step, phase and tensor. `drift`, `error`, `floor` and `limit` are relative to `norm`.
+
+        An upcast run adds `upcast_error` and `upcast_limit`. `departed` and `margin` then cover both runs.
+        """
         import pandas as pd
 
         rows = self._log.rows
@@ -167,7 +226,19 @@ class Outcome:
         numbers, ruled = {column: rows[column] for column in _TABLE}, self._judged
         if self._verdict.applies:
             numbers |= zip(("needed_atol", "atol") if ruled.fixed else ("error", "limit"), (ruled.error, ruled.limit))
-        return pd.DataFrame({"step": rows.step, **names, **numbers, "departed": ruled.departed, "margin": ruled.margin})
+        table = pd.DataFrame(
+            {"step": rows.step, **names, **numbers, "departed": ruled.departed, "margin": ruled.margin}
+        )
+        return self._with_upcast(table, self._upcast.table) if self._upcast and self._upcast.steps else table
+
+    def _with_upcast(self, table: "pd.DataFrame", upcast: "pd.DataFrame") -> "pd.DataFrame":
+        place = ["step", "phase", "tensor"]
+        upcast = upcast.drop_duplicates(place).set_index(place)[["error", "limit", "departed", "margin"]]
+        table = table.join(upcast.add_prefix("upcast_"), on=place)
+        departed, margin = table.pop("upcast_departed").eq(True), table.pop("upcast_margin")
+        if self.tolerance == "auto" and not self._about.obstacles:
+            table = table.assign(departed=table.departed | departed, margin=np.fmin(table.margin, margin))
+        return table
 
     @functools.cached_property
     def losses(self) -> "pd.DataFrame":
@@ -179,7 +250,16 @@ class Outcome:
         return frame
 
     def sensitivity(self) -> "pd.DataFrame":
-        """For each gradient, the smallest relative error that this comparison would have caught."""
+        """For each gradient, the smallest relative error that this comparison would have caught.
+
+        After an upcast run, `half_only_error` is that of a fault which exists only in half precision.
+        """
+        if self._upcast and not not_looked_for(self._log, self._about):
+            as_it_is = self._own_sensitivity()["any_error"]
+            return self._upcast._own_sensitivity().assign(half_only_error=as_it_is)
+        return self._own_sensitivity()
+
+    def _own_sensitivity(self) -> "pd.DataFrame":
         import pandas as pd
 
         found = gradient_sensitivity(self._log.rows, self._about.coarsest_format, self._about.anchored)

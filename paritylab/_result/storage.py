@@ -1,4 +1,4 @@
-"""The saved result: a zip of one JSON file and two raw arrays. Nothing in it is ever executed."""
+"""The saved result: a zip of one JSON file and two raw arrays for each run. Nothing in it is ever executed."""
 
 import dataclasses
 import json
@@ -21,18 +21,13 @@ from paritylab._result.tolerance import Tolerance, checked_tolerance
 
 FORMAT = "paritylab-result"
 VERSION = 3
+_UPCAST = "upcast/"
 SIZE_LIMIT = 4 * 2**30
 """Bytes after unpacking."""
 
 
-def save(result: Outcome, path: str | os.PathLike[str]) -> None:
-    log, rows, tolerance = result._log, result._log.rows, result.tolerance
-    header = {
-        "format": FORMAT,
-        "version": VERSION,
-        "about": dataclasses.asdict(result._about),
-        "tolerance": tolerance if isinstance(tolerance, str) else {"rtol": tolerance.rtol, "atol": tolerance.atol},
-        "unfinished": result._unfinished,
+def _described(log: Log) -> dict[str, Any]:
+    return {
         "rtols": log.rtols,
         "losses": log.losses,
         "identical": log.identical,
@@ -44,11 +39,28 @@ def save(result: Outcome, path: str | os.PathLike[str]) -> None:
         "columns": COLUMNS,
     }
 
+
+def save(result: Outcome, path: str | os.PathLike[str]) -> None:
+    log, tolerance = result._log, result.tolerance
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "about": dataclasses.asdict(result._about),
+        "tolerance": tolerance if isinstance(tolerance, str) else {"rtol": tolerance.rtol, "atol": tolerance.atol},
+        "unfinished": result._unfinished,
+        **_described(log),
+        "upcast": log.upcast and _described(log.upcast),
+    }
+
     def write(file: Path) -> None:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr("result.json", json.dumps(header))
-            archive.writestr("index.i32", np.column_stack([rows.step, rows.series]).astype("<i4").tobytes())
-            archive.writestr("values.f32", rows.values.T.astype("<f4").tobytes())  # columns compress better
+            for folder, rows in {"": log.rows, **({_UPCAST: log.upcast.rows} if log.upcast else {})}.items():
+                index = np.column_stack([rows.step, rows.series])
+                archive.writestr(f"{folder}index.i32", index.astype("<i4").tobytes())
+                archive.writestr(
+                    f"{folder}values.f32", rows.values.T.astype("<f4").tobytes()
+                )  # columns compress better
 
     write_whole(path, write)
 
@@ -74,21 +86,9 @@ def _migrate_from_2(remarks: dict[str, Any]) -> None:
     remarks["doubts"] = [("not_saved", scope, text) for scope, name in lists.items() for text in remarks.pop(name, ())]
 
 
-def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
-    size = sum(member.file_size for member in archive.infolist())
-    if size > size_limit:
-        raise FormatError(
-            f"{path} unpacks to {size:,} bytes, over the limit of {size_limit:,}. If you trust it, raise `size_limit`."
-        )
-    header = json.loads(archive.read("result.json"))
-    if header["format"] != FORMAT:
-        raise ValueError("another format")
-    if header["version"] > VERSION:
-        raise FormatError(
-            f"{path} has format version {header['version']}, and this paritylab reads up to {VERSION}. Upgrade it."
-        )
-    index = np.frombuffer(archive.read("index.i32"), "<i4").reshape(-1, 2)
-    values = np.frombuffer(archive.read("values.f32"), "<f4").reshape(len(header["columns"]), len(index))
+def _read_log(archive: zipfile.ZipFile, folder: str, header: dict[str, Any]) -> Log:
+    index = np.frombuffer(archive.read(f"{folder}index.i32"), "<i4").reshape(-1, 2)
+    values = np.frombuffer(archive.read(f"{folder}values.f32"), "<f4").reshape(len(header["columns"]), len(index))
     stored = dict(zip(header["columns"], values))
     if header["version"] == 1:
         _migrate_from_1(header, stored)
@@ -102,6 +102,26 @@ def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
     log.losses, log.identical, log.untrained = header["losses"], bool(header["identical"]), header["untrained"]
     log.findings = [Finding(**{key: _tuples(value) for key, value in found.items()}) for found in header["findings"]]
     log.remarks = Remarks(**header["remarks"] | {"doubts": [Doubt(*each) for each in header["remarks"]["doubts"]]})
+    return log
+
+
+def _read(archive: zipfile.ZipFile, path: Path, size_limit: int) -> Outcome:
+    size = sum(member.file_size for member in archive.infolist())
+    if size > size_limit:
+        raise FormatError(
+            f"{path} unpacks to {size:,} bytes, over the limit of {size_limit:,}. If you trust it, raise `size_limit`."
+        )
+    header = json.loads(archive.read("result.json"))
+    if header["format"] != FORMAT:
+        raise ValueError("another format")
+    if header["version"] > VERSION:
+        raise FormatError(
+            f"{path} has format version {header['version']}, and this paritylab reads up to {VERSION}. Upgrade it."
+        )
+    log = _read_log(archive, "", header)
+    log.upcast = _read_log(archive, _UPCAST, header | header["upcast"]) if header.get("upcast") else None
+    if header["version"] <= 2:
+        header["about"]["not_upcast"] = "the release that saved this result could not upcast"
     tolerance = header["tolerance"]
     tolerance = Tolerance(**tolerance) if isinstance(tolerance, dict) else checked_tolerance(tolerance)
     return Outcome(log, About(**header["about"]), tolerance, header["unfinished"])

@@ -14,6 +14,7 @@ from paritylab._result.about import About
 from paritylab._result.finding import Finding, phase_order
 from paritylab._result.log import EXCESS, Log
 from paritylab._result.tolerance import Tolerance, fixed_limits
+from paritylab._result.upcast import measured_doubts, measured_findings
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[Do
     earlier = [found for found in measured if found.step <= failure.step]
     for found in earlier:
         if (found.step, found.phase, found.tensor) == (failure.step, failure.phase, failure.tensor):
-            return dataclasses.replace(found, error=failure.error, limit=failure.limit)
+            return dataclasses.replace(found, error=failure.error, limit=failure.limit, upcast=False)
     if earlier:
         cause = f"{failure.cause} It follows from {earlier[0].where}: {earlier[0].cause}"
         return dataclasses.replace(failure, cause=cause, signature=earlier[0].signature, advice=earlier[0].advice)
@@ -109,8 +110,8 @@ def decide(log: Log, tolerance: str | Tolerance, unfinished: str, about: About |
     """`unfinished` says why steps are missing, if any are."""
     sketched, limits = bool(about and about.sketched), fixed_limits(tolerance)
     undrifted = [Reason.NO_DRIFT()] if about and not about.drift else log.remarks.doubts_of("fixed")
-    measured = tuple(sorted(log.findings, key=lambda found: (found.step, phase_order(found.phase))))
-    doubts = log.remarks.doubts_of("any") if limits else log.remarks.doubts_of("any", "auto")
+    measured = measured_findings(log, about or About())
+    doubts = log.remarks.doubts_of("any") if limits else measured_doubts(log, about or About())
     doubts += [Reason.UNFINISHED(why=unfinished)] if unfinished else []
     if limits is None:
         if measured:
@@ -152,7 +153,8 @@ class Judged:
 def _by_floors(log: Log, verdict: Verdict) -> Judged:
     rows = log.rows
     error, limit, departed, margin = rows["error"], rows["limit"], rows["departed"] > 0, rows.margin
-    own = [(row, found) for found in verdict.findings if (row := rows.at(found.series, found.step)) is not None]
+    findings = [found for found in verdict.findings if not found.upcast]
+    own = [(row, found) for found in findings if (row := rows.at(found.series, found.step)) is not None]
     if own:
         error, limit = error.astype(float), limit.astype(float)
     for row, found in own:  # a finding may rest on more than its row shows, such as a slope that lasts

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paritylab._core import STATE, FormatError, Key, counted
+from paritylab._core.formats import coarsest
 from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Trace
 from paritylab._store import entries, frames, sealing, traces
@@ -18,8 +19,19 @@ from paritylab._store.entries import Entry
 from paritylab._store.recording import Folders, NotThereYet, folder_paths
 
 Entries = dict[Key, list[Entry]]
+UPCAST = "upcast"
 STOPPED, FINISHED, FAILED = "stopped", "finished", "failed"
 """How a tape ends: paritylab stopped the job, the job ended by itself, or it broke off."""
+
+
+def format_in_use(opening: Header) -> str:
+    """The coarsest format that a rank's first header shows."""
+    return coarsest(opening["about"]["precision"], opening.get("declared"))
+
+
+def first_header(index: Path) -> Header:
+    """One rank's first header. Unlike a `Tape`, it needs no other rank's file."""
+    return json.loads(_Index(index).lines[0])
 
 
 def index_files(folder: Path) -> list[Path]:
@@ -163,6 +175,16 @@ class Tape:
     def about(self) -> dict[str, str]:
         """Versions, flags and hardware, as rank 0 saw them."""
         return dict(self.substep(0).headers[0]["about"])
+
+    @property
+    def coarsest_format(self) -> str:
+        return format_in_use(self.substep(0).headers[0])
+
+    @functools.cached_property
+    def upcast(self) -> "Tape | None":
+        """The same job upcast to fp32, which the tape of a half-precision job holds in a subfolder."""
+        folders = list(dict.fromkeys(index.path.parent / UPCAST for index in self._indexes))
+        return Tape(folders, self._checked) if all(map(index_files, folders)) else None
 
     def _substep(self, number: int) -> TapedSubStep:
         substep = TapedSubStep([], {}, {}, [])

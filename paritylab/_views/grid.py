@@ -59,10 +59,11 @@ class Grid:
     """The row of each of the log's keys, or -1 where it is not shown."""
     starts: dict[int, Series]
     """By row: a starting value that departed, which shows in the first column."""
+    upcast: bool
 
     @property
     def title(self) -> str:
-        return f"{PHASES[self.view.phase].capitalize()}: {value_label(self.view.value, self.fixed)}"
+        return f"{PHASES[self.view.phase].capitalize()}{', upcast to fp32' * self.upcast}: {value_label(self.view.value, self.fixed)}"
 
     def range(self) -> tuple[float, float]:
         """The range of the colour scale, in powers of ten."""
@@ -175,7 +176,19 @@ def layer_grid(result: Outcome, view: View, comfortable_rows: int = 48, most_col
     values[values < 0] = np.nan
     starts = _departed_starts(result, row_of) if values.size and first == step_span(result)[0] else {}
     departed[list(starts), :1] = True
-    return Grid(view, result._judged.fixed is not None, labels, values, departed, first, count, width, row_of, starts)
+    return Grid(
+        view,
+        result._judged.fixed is not None,
+        labels,
+        values,
+        departed,
+        first,
+        count,
+        width,
+        row_of,
+        starts,
+        result._about.is_upcast,
+    )
 
 
 def tensor_at(result: Outcome, grid: Grid, row: int, step: int) -> tuple[Series, int] | None:

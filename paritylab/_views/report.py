@@ -64,7 +64,7 @@ def tensor_detail(result: Outcome, key: Series, step: int, history: Markup) -> M
 
 
 def fragment(result: Outcome, heading: str = "") -> str:
-    return str(render("saved", result, charts.overview(result, default_view(result)).markup, heading))
+    return str(render("saved", result, charts.overview(shown := result._telling, default_view(shown)).markup, heading))
 
 
 def _overview(result: Outcome, view: View, losses: bool = True) -> Markup:
@@ -91,6 +91,7 @@ def page(result: Outcome, title: str | None, site: str = "") -> str:
             title=title or result._about.title,
             code=result._about.code,
             drift=result._about.drift,
+            worst_run=result._telling._about,
             fixed=fixed,
             overview=_overview(result, main),
             heatmaps=[
@@ -98,7 +99,8 @@ def page(result: Outcome, title: str | None, site: str = "") -> str:
                 for view in views
                 if view != main
             ],
-            detail=_first_in_detail(result),
+            upcast=result._upcast and result._upcast.steps and _overview(result._upcast, default_view(result._upcast)),
+            detail=_first_in_detail(result._telling),
             worst=text.worst_tensors(result),
         )
     )
@@ -107,6 +109,6 @@ def page(result: Outcome, title: str | None, site: str = "") -> str:
 def sweep_page(sweep: Any, title: str | None) -> str:
     """Only cells that are not clean get charts, which keeps a large grid's page small."""
     drawn = [cell for cell in sweep.cells if cell.result and not cell.result.ok]
-    overviews = {cell.number: _overview(cell.result, default_view(cell.result)) for cell in drawn}
+    overviews = {cell.number: _overview(shown := cell.result._telling, default_view(shown)) for cell in drawn}
     title = title or f"A sweep over {', '.join(sweep._axes)}"
     return _templates().get_template("sweep.html").render(sweep=sweep, title=title, overviews=overviews)

@@ -32,6 +32,7 @@ def number(value: float) -> str:
 
 def worst_tensors(result: Outcome, count: int = 10) -> list[Worst]:
     """The findings at their steps, then the tensors that came closest to their limit or went furthest beyond it."""
+    result = result._telling
     rows, judged = result._log.rows, result._judged
     with np.errstate(divide="ignore", over="ignore"):
         load = np.nan_to_num(1 / judged.margin, nan=0, posinf=np.inf)
@@ -106,7 +107,7 @@ def as_text(result: Outcome) -> str:
     ]
     lines += [f"Stand-in: {label}" for label in result.stand_ins]
     lines += [f"Note: {note}" for note in result.notes]
-    lines += [f"Not checked: {entry}" for entry in result._log.remarks.unchecked]
+    lines += [f"Not checked: {entry}" for entry in result._unchecked]
     wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ") for line in lines)
     return "\n".join([result.summary, *wrapped])
 
@@ -127,7 +128,10 @@ def summary_of(result: Outcome) -> dict[str, Any]:
     return {
         "format": "paritylab-summary",
         "version": 1,
-        **{name: getattr(result, name) for name in ("verdict", "ok", "summary", "reason", "steps", "anchored")},
+        **{
+            name: getattr(result, name)
+            for name in ("verdict", "ok", "summary", "reason", "steps", "anchored", "upcast")
+        },
         "reason_codes": result.reason_codes,
         "tolerance": tolerance if isinstance(tolerance, str) else {"rtol": tolerance.rtol, "atol": tolerance.atol},
         "first": findings[0] if findings else None,
@@ -160,7 +164,7 @@ def _fenced(text: str, language: str) -> list[str]:
 
 
 def as_markdown(result: Outcome, site: str = "") -> str:
-    columns = ("Step", "Phase", "Tensor", "Error", "Limit", *["Drift"] * result._about.drift)
+    columns = ("Step", "Phase", "Tensor", "Error", "Limit", *["Drift"] * result._telling._about.drift)
     worst = [(*row[:3], *map(number, row[3:][: len(columns) - 3])) for row in worst_tensors(result, 5)]
     sections = {
         "The code at fault": _fenced(site, "text"),

@@ -8,7 +8,7 @@ import torch
 
 from paritylab._core import RecipeError, Shared, World, on_every_rank
 from paritylab._core.global_state import RandomStream
-from paritylab._core.trees import copied, share_of_rows, split_rows
+from paritylab._core.trees import copied, map_tensors, share_of_rows, split_rows
 from paritylab.recipe import Recipe
 
 _HOST = torch.device("cpu")
@@ -51,7 +51,9 @@ class Batches(Shared):
         fetched = {}
         for side, feed in feeds.items():
             self.world.report(side, step, "data")
-            fetched[side] = feed.fetch(step)
+            with self.world.widening(side) as mode:
+                batch = feed.fetch(step)
+                fetched[side] = map_tensors(mode.widened, batch) if mode else batch
         self._put(step, fetched["reference"], fetched.get("candidate", fetched["reference"]))
 
     @on_every_rank

@@ -16,6 +16,7 @@ from paritylab._backends.in_process.inquiry import Inquiry, RerunContext
 from paritylab._backends.in_process.recipe_side import RecipeSide, other_input
 from paritylab._backends.in_process.reruns import Reruns
 from paritylab._backends.in_process.reused import KeptSide, ReusedSide
+from paritylab._backends.in_process.upcasting import RecipeUpcast
 from paritylab._compare.anchored import AnchoredComparator
 from paritylab._compare.drift import DriftComparator
 from paritylab._compare.loop import Comparator, ComparisonLoop
@@ -27,6 +28,7 @@ from paritylab._core.environment import hardware
 from paritylab._core.memory import spare_memory
 from paritylab._core.orders import dismiss, follow
 from paritylab._core.perturbation import perturb
+from paritylab._instrument.patches import Patches
 from paritylab._judge import Reason
 from paritylab._launch.budget import check_fits, needed_bytes
 from paritylab._launch.job import SIDES, Answered, Event, Job, Ready, Stepped
@@ -158,6 +160,7 @@ class Lockstep:
             comparator = DriftComparator(state, twin, functools.partial(other_input, reference, self.candidate))
         else:
             reruns = _new_anchor(reference, self.candidate, job.settings.drift, job.convert is None, job.same_code)
+            reruns.convert = candidate.converted if isinstance(candidate, ConvertedSide) else None
             self._backend = RecipeBackend(self.meter, reruns, reference if job.settings.drift else None)
             comparator = AnchoredComparator(state, self._backend)
         loop = ComparisonLoop(
@@ -193,10 +196,16 @@ class Lockstep:
             self.emit(Answered(cloudpickle.dumps(self._inquiry.answer(context))))
             return
         for record in loop.run(map(fetched, range(job.settings.steps)), last=job.settings.steps - 1):
+            if self.world.upcast:
+                self.emit(Ready(self.world.upcast.about()))
+            elif self._backend and self._backend.reruns.tried_fp64:
+                self.emit(Ready({"upcast": "fp64"}))
             self.emit(Stepped(record, False, self.reference.kept if isinstance(self.reference, KeptSide) else None))
         self.emit(Stepped(loop.close(), last=True))
 
 
 def compare_recipes(job: Job, world: World, emit: Callable[[Event], None], gate: Callable[[int], None]) -> None:
     """The `main` of a comparison's job. Each rank calls it."""
-    Lockstep(job, world, emit, gate).run()
+    with Patches() as patches:
+        world.upcast = job.upcast and RecipeUpcast(job.upcast, patches)
+        Lockstep(job, world, emit, gate).run()

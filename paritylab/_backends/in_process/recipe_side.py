@@ -111,7 +111,7 @@ class RecipeSide(Shared):
     def declared(self) -> Declared:
         recipe, engine = self.recipe, self.engine
         lowered = None if recipe.precision == "fp32" else recipe.precision
-        return Declared(
+        declared = Declared(
             # How the candidate stores its weights is a finding, unless the reference does so too.
             compute=coarsest(lowered, engine.compute_format, "fp64" if self.is_candidate else self.stored),
             reduce=None if engine.reduce_format == "fp32" else engine.reduce_format,
@@ -123,6 +123,7 @@ class RecipeSide(Shared):
             clips=recipe.clip_norm is not None,
             optimizer=self.trainer.wrapped.reader.optimizer_kind if self.trainer else "",
         )
+        return declared.upcast(self.stored) if self.world.upcast else declared
 
     @on_every_rank
     def state(self) -> Snapshot:

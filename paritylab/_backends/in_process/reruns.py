@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ from paritylab._core.perturbation import jitter_factor, perturb
 from paritylab._core.precision import set_tf32
 from paritylab._core.torch_private import TorchDispatchMode
 from paritylab._core.trees import row_count, take_rows
+from paritylab._core.upcast import Upcast
+from paritylab._instrument.upcast.mode import UpcastMode
 from paritylab._judge.rules.inputs import OtherInput
 from paritylab._measure import ROOT, Facts, Snapshot, Tracer, Variation
 from paritylab._state import Shard, Shards, cloned
@@ -75,7 +77,11 @@ class Reruns(Shared):
         """Unless both sides have the `same_layout` of tensors, the candidate's model cannot take the anchor's state."""
         super().__init__(anchor.world)
         self.anchor, self.reference, self.candidate = anchor, anchor.side, candidate
-        self._same_layout, self.other_code = same_layout, same_layout and not same_code
+        self._same_layout, self.other_code = same_layout, not same_code
+        self.convert: Callable[[Snapshot], Snapshot] | None = None
+        """On rank 0: puts a port's tensors into the reference's layout."""
+        self.tried_fp64 = False
+        """Some suspect has been run in fp64 on both sides."""
         bare = functools.partial(_bare, self.reference.recipe)
         self._bare = RecipeSide("candidate's code", candidate.pickled, candidate.batches, bare)
         self._bare.prefix = candidate.prefix
@@ -100,6 +106,8 @@ class Reruns(Shared):
         reference, candidate = self.reference, self.candidate
         if variation.precision:
             return ("fp64", "fp32") if variation.precision == "fp64" else (None, variation.precision)
+        if self.world.upcast:
+            return None, reference.recipe.precision
         precision = coarsest(candidate.recipe.precision, reference.recipe.precision)
         weights = candidate.engine.compute_format
         if weights is None or EPSILON[weights] <= EPSILON[reference.engine.compute_format or "fp32"]:
@@ -121,9 +129,14 @@ class Reruns(Shared):
         assert snapshot is not None
         return snapshot
 
+    def backward(self, variation: Variation) -> Snapshot | None:
+        snapshot = self._varied(variation)
+        self.tried_fp64 |= bool(snapshot and variation.candidates_code and variation.upcast)
+        return self.convert(snapshot) if snapshot and self.convert and variation.candidates_code else snapshot
+
     @on_every_rank
     @muted()
-    def backward(self, variation: Variation) -> Snapshot | None:
+    def _varied(self, variation: Variation) -> Snapshot | None:
         return self._backward(variation, is_base=False)
 
     def _backward(self, variation: Variation, is_base: bool) -> Snapshot | None:
@@ -198,8 +211,10 @@ class Reruns(Shared):
     def _start_for(self, side: RecipeSide) -> writing.Sources:
         if side is self.reference:
             return writing.single(self.anchor.start)
-        origin = self.anchor.origin
-        return {k: v for sources in origin.deliver(list(origin.layout), side.engine.ranks) for k, v in sources.items()}
+        # A port has not updated its weights yet, so they are the anchor's, in its own layout.
+        origin = self.anchor.origin if self._same_layout else self.candidate.state()
+        keys = origin.keys(Kind.PARAMETER, Kind.BUFFER, Kind.TRACKED)
+        return {k: v for sources in origin.deliver(keys, side.engine.ranks) for k, v in sources.items()}
 
     def _microbatches(self, trainer: Trainer, variation: Variation) -> list[Microbatch]:
         batch = self.reference.batch
@@ -266,8 +281,11 @@ class Reruns(Shared):
             tracer = Tracer(reader.modules(), lambda: RandomStream.current(device)) if variation.trace else None
             tracer = self.reference.make_tracer(reader.modules()) if self.reference.make_tracer else tracer
             watched = variation.candidates_code and not variation.precision
-            declared = coarsest(precision, weights, self.reference.declared.compute)
-            with _RefusingCoarser(declared) if watched else contextlib.nullcontext():
+            declared = coarsest(*(() if self.world.upcast else (precision, weights)), self.reference.declared.compute)
+            mode: Any = _RefusingCoarser(declared) if watched else contextlib.nullcontext()
+            if variation.upcast:  # a stray half cast stays, so that its error does not vanish
+                mode = UpcastMode(Upcast("fp64", "bf16" if self.world.upcast else None))
+            with mode:
                 usable = tracer if tracer and tracer.usable else None
                 facts = trainer.backward(step, microbatches, precision, scale, usable)
             _scale_gradients(trainer, late / scale)
@@ -277,7 +295,9 @@ class Reruns(Shared):
             if variation.precision == "tf32":
                 set_tf32(False)  # tried only where no half format is declared
             with reader.unchanged():
-                shards = trainer.loss_shard() | _detached(trainer, late) | cloned(trainer.carried())
+                shards = trainer.loss_shard() | _detached(trainer, late)
+                if self._same_layout or not variation.candidates_code:  # a port's buffers began a step ahead
+                    shards |= cloned(trainer.carried())
                 if is_base:
                     self._keep_for_update(trainer, shards, facts)
                 writing.clear_gradients(reader)

@@ -72,6 +72,9 @@ class Trainer:
             RandomStream.seeded(recipe.seed, world.device)
             model = build_model(recipe)
             self.streams: Streams = {0: RandomStream.current(world.device)}
+            with world.widening(side) as mode:
+                if mode:  # a copy of a model that was loaded beforehand has registered no parameter
+                    mode.widen_module(model)
             adjust(model)
             self._wrap(prepare(model, recipe, engine, world))
 
@@ -101,7 +104,7 @@ class Trainer:
         """Give the process this side's own process group and global switches, as if it ran alone."""
         voice = contextlib.nullcontext() if self.side in ("reference", "candidate") else muted()
         with self.world.narrowed(group_size(self.engine)), self._switches.applied():  # noqa: SIM117
-            with self.engine.environment(self.world.device), voice:
+            with self.engine.environment(self.world.device), voice, self.world.widening(self.side):
                 yield
 
     def call(self, hook: str, step: int) -> bool:

@@ -24,7 +24,7 @@ from paritylab._launch.commands import Launcher
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
 from paritylab._measure import AnchoredPass, AnchoredUpdate, Clipping, Snapshot, Variation
-from paritylab._measure.anchored import JobNotes
+from paritylab._measure.anchored import JobNotes, OtherRuns
 from paritylab._state.keyed import GradientOrder
 from paritylab._store.entries import SAME, WHOLE
 from paritylab._store.headers import remember_rows
@@ -35,6 +35,7 @@ _UPDATED = Kind.OPTIMIZER, Kind.PARAMETER
 
 class TwinJobs:
     def __init__(self, jobs: JobRunner, launcher: Launcher, follower: RunRecord, side: TapedSide) -> None:
+        """If `follower` has in fact led, its twins follow its own tape."""
         self._jobs, self._launcher, self._follower, self._side = jobs, launcher, follower, side
         self._runs: dict[Rounding, RunRecord] = {}
         self.failure = ""
@@ -56,6 +57,7 @@ class TwinJobs:
             plan = dataclasses.replace(
                 plan, folder="", steps=steps, peeks=False, twin=rounding, autocast=plan.autocast or rounding.autocast
             )
+            plan = dataclasses.replace(plan, leader=plan.leader or (self._follower.plan.folder,))
             run = self._runs[rounding] = self._jobs.start(
                 side.label, self._launcher, plan, f"a suspect at step {step} needs a twin"
             )
@@ -77,38 +79,12 @@ def draws_other_numbers(candidate: TapedSide, reference: TapedSide) -> bool:
     return drew and not (could_draw_alike(candidate, reference) and streams[0] == streams[1])
 
 
-class JobBackend:
-    cheap_reruns = False
+class AnchoredTapes:
+    """The tapes of a leader and its follower, read side by side."""
 
-    def __init__(
-        self, candidate: TapedSide, reference: TapedSide, twins: TwinJobs | None, random_advice: str = ""
-    ) -> None:
-        """`random_advice` is empty unless the two sides cannot draw the same random numbers."""
-        self._sides, self._twins, self._random_advice = (candidate, reference), twins, random_advice
+    def __init__(self, candidate: TapedSide, reference: TapedSide) -> None:
+        self._sides = candidate, reference
         self._follower, self._leader = self._sides if candidate.leader else self._sides[::-1]
-        self.follower, self._meter = self._follower.label, TapeMeter()
-        self._previous: TapedSnapshot | None = None
-        self._optimizer_before: Snapshot | None = None
-        self._earlier_rows: set[int] = set()
-        self._gradient_errors: dict[str, float] = {}
-        self._was_equal = False
-
-    @property
-    def twin_failure(self) -> str:
-        return self._twins.failure if self._twins else ""
-
-    def begin(self, candidate: Start, terms: Terms, attributes: Attributes) -> None:
-        self._batch_norms = frozenset(n for n, kind in candidate.module_kinds.items() if kind.startswith("BatchNorm"))
-
-    def begin_step(self, step: int, terms: Terms) -> tuple[Start, Start] | None:
-        if step == self._follower.first_step or not (own := self._follower.starts(step)):
-            return None
-        taped: Entries = {}
-        for substep in reversed(self._leader.substeps(step)):
-            taped |= self._leader.state_before(substep)
-        starts, shared = {self._follower: own, self._leader: taped}, [key for key in own if key in taped]
-        candidate, reference = (side.start_of({key: starts[side][key] for key in shared}) for side in self._sides)
-        return (candidate, reference) if shared else None
 
     def _widest_substeps(self, step: int) -> dict[Key, int]:
         """In a step of several sub-steps, each parameter and buffer is judged in the one where it differs most."""
@@ -134,6 +110,59 @@ class JobBackend:
         order = GradientOrder(self._follower.opening[0].get("gradient_order"))
         keys = ([*order.sorted(each.keys(*GRADIENTS)), *each.keys(*STATE)] for each in found)
         return [each.only(key for key in own if key not in idle).with_loss() for each, own in zip(found, keys)]
+
+    def backward_gaps(self, step: int) -> Gaps | None:
+        """The errors of a step's loss, gradients and buffers. None if a tape ends before it."""
+        if any(side.first_step + side.tape.steps <= step for side in self._sides):
+            return None
+        tapes = AnchoredTapes(*(side.twin(side.tape, step) for side in self._sides))  # the sides stay at their step
+        candidate, reference = tapes.snapshots(step, *GRADIENTS, Kind.BUFFER)
+        keys = [key for key in reference.keys(Kind.LOSS, Kind.GRADIENT, Kind.BUFFER) if key in candidate]
+        return TapeMeter()(candidate, reference, keys)
+
+
+class JobBackend(AnchoredTapes):
+    cheap_reruns = False
+
+    def __init__(
+        self,
+        candidate: TapedSide,
+        reference: TapedSide,
+        other_runs: OtherRuns,
+        twins: TwinJobs | None = None,
+        as_written: TapedSide | None = None,
+        random_advice: str = "",
+    ) -> None:
+        """`random_advice` is empty unless the two sides cannot draw the same random numbers.
+
+        The follower's run `as_written`, in fp32, is its first twin if it was run again in a half format.
+        """
+        self._other_runs, self._as_written = other_runs, as_written
+        super().__init__(candidate, reference)
+        self._twins, self._random_advice = twins, random_advice
+        self.follower, self._meter = self._follower.label, TapeMeter()
+        self._previous: TapedSnapshot | None = None
+        self._optimizer_before: Snapshot | None = None
+        self._earlier_rows: set[int] = set()
+        self._gradient_errors: dict[str, float] = {}
+        self._was_equal = False
+
+    @property
+    def twin_failure(self) -> str:
+        return self._twins.failure if self._twins else ""
+
+    def begin(self, candidate: Start, terms: Terms, attributes: Attributes) -> None:
+        self._batch_norms = frozenset(n for n, kind in candidate.module_kinds.items() if kind.startswith("BatchNorm"))
+
+    def begin_step(self, step: int, terms: Terms) -> tuple[Start, Start] | None:
+        if step == self._follower.first_step or not (own := self._follower.starts(step)):
+            return None
+        taped: Entries = {}
+        for substep in reversed(self._leader.substeps(step)):
+            taped |= self._leader.state_before(substep)
+        starts, shared = {self._follower: own, self._leader: taped}, [key for key in own if key in taped]
+        candidate, reference = (side.start_of({key: starts[side][key] for key in shared}) for side in self._sides)
+        return (candidate, reference) if shared else None
 
     def _origin(self, step: int, like: TapedSnapshot) -> TapedSnapshot:
         """The parameters and buffers with which the judged sub-steps began, sharded as they are in `like`."""
@@ -184,6 +213,7 @@ class JobBackend:
                 was_equal=self._was_equal,
                 other_streams=draws_other_numbers(*self._sides),
                 random_advice=self._random_advice,
+                other_runs=self._other_runs,
                 one_substep=len(follower.substeps(step)) == 1,
             ),
         )
@@ -196,12 +226,18 @@ class JobBackend:
         rounding = Rounding(
             seed=variation.seed, perturbation=variation.perturbation, jitter=variation.jitter, autocast=autocast
         )
-        if not self._twins or not (twin := self._twins.at(anchored.step, rounding)):
+        step, written = anchored.step, self._as_written
+        if written and not variation.seed and written.tape.substeps >= written.substeps(step).stop:
+            twin: TapedSide | None = written.twin(written.tape, step)
+        else:
+            twin = self._twins.at(step, rounding) if self._twins else None
+        if twin is None:
             return None
         snapshot = twin.backward(anchored.step)
         snapshot = snapshot.as_the_optimizer_sees().with_loss() if anchored.terms.one_clips else snapshot
-        snapshot.traces = twin.traces(anchored.step) if variation.trace else []
-        return snapshot, self._followed()
+        sketches = snapshot.sketched(snapshot.layout) if written and twin.tape is written.tape else snapshot
+        sketches.traces = twin.traces(step) if variation.trace else []
+        return sketches, self._followed()
 
     def end_backward(self, context: StepContext, zeros: frozenset[str], attributes: Attributes) -> None:
         remember_rows(self._earlier_rows, self._sides[0].headers)

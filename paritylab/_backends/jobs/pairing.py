@@ -1,5 +1,7 @@
 """Deciding which side leads and which follows, and running the jobs that this takes."""
 
+import contextlib
+import copy
 import dataclasses
 import logging
 import os
@@ -9,6 +11,8 @@ from paritylab._backends.jobs.backend import could_draw_alike, draws_other_numbe
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
 from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
 from paritylab._core import EPSILON, Kind, ParityError, coarsest, counted
+from paritylab._core.formats import is_half
+from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import dropout_finding
 from paritylab._instrument.taping.plan import Plan, Probe
 from paritylab._judge import Terms
@@ -39,14 +43,34 @@ class Pair(NamedTuple):
     """The side that began from a checkpoint of a later step, if any."""
     steps: int = 0
     """The most steps to judge: those asked for, less those skipped. The jobs may end sooner."""
+    as_written: TapedSide | None = None
+    """The follower's first run, in fp32, if it was then run again in the leader's half format."""
 
     def aligned(self, *more: TapedSide) -> tuple[TapedSide, TapedSide]:
         """Returns the candidate and the reference, once both number their steps and name their tensors alike."""
         candidate, reference = sorted(self[:2], key=lambda side: side.label)
         by_rank = reference.differing_by_rank() if reference.tape.ranks == candidate.tape.ranks > 1 else frozenset()
-        for side in (candidate, reference, *more):
+        for side in (candidate, reference, *more, *filter(None, [self.as_written])):
             side.first_step, side.by_rank = max(each.tape.header["skip"] for each in self[:2]), by_rank
         return candidate, reference
+
+
+class NoUpcastRun(ParityError):
+    """A side is a tape that lacks the run in a wider format. The message can follow "because"."""
+
+
+def upcast_sides(given: dict[str, Given], upcast: Upcast | None) -> dict[str, Given]:
+    """The sides for an upcast run. A tape cannot be run again, so it must hold such a run, or be in fp32 itself."""
+
+    def upcast_tape(side: str, tape: Tape, to: str) -> Tape:
+        if to == "fp32" and (tape.upcast or not is_half(tape.coarsest_format)):
+            return tape.upcast or tape
+        raise NoUpcastRun(f"the {side}'s tape holds no upcast run (make it again to get one)")
+
+    return {
+        side: upcast_tape(side, each, upcast.to) if upcast and isinstance(each, Tape) else each
+        for side, each in given.items()
+    }
 
 
 def parameter_gap(first: TapedSide, second: TapedSide) -> float:
@@ -121,8 +145,12 @@ def _half_formats(leader: TapedSide, follower: TapedSide) -> list[dict[str, str 
 class Pairing:
     """Starts the two sides' runs. The candidate leads where it can, so that paritylab only reads its tensors."""
 
-    def __init__(self, jobs: JobRunner, given: dict[str, Given], probe: Probe | None = None) -> None:
-        self._jobs, self._given, self._probe = jobs, given, probe
+    def __init__(
+        self, jobs: JobRunner, given: dict[str, Given], probe: Probe | None = None, upcast: Upcast | None = None
+    ) -> None:
+        self._jobs, self._probe = jobs, probe
+        self.given, self.upcast = upcast_sides(given, upcast), upcast
+        self._unwritable: set[str] = set()
         self._asked = asked = jobs.settings
         tapes = [side for side in given.values() if isinstance(side, Tape)]
         self.without_dropout = tapes[0].header["without_dropout"] if tapes else asked.dropout == "off"
@@ -137,29 +165,46 @@ class Pairing:
 
     def _plan(self, side: str, steps: int) -> Plan:
         plan = self._asked.plan(self._skips[side] + steps, self._skips[side], self.without_dropout)
-        return dataclasses.replace(plan, one_seed=self._one_seed, probe=self._probe)
+        return dataclasses.replace(plan, one_seed=self._one_seed, probe=self._probe, upcast=self.upcast)
+
+    @property
+    def _precision(self) -> str | None:
+        return None if self.upcast else self._asked.precision
+
+    @property
+    def _how(self) -> str:
+        return f", upcast to {self.upcast.to}" if self.upcast else ""
+
+    def again(self, upcast: Upcast, like: Pair, steps: int) -> tuple["Pairing", Pair]:
+        """Run both sides upcast. Seeds, dropout and the first step stay as `pair` has settled them for `like`."""
+        other = copy.copy(self)
+        other.given, other.upcast, other.dropout_finding = upcast_sides(self.given, upcast), upcast, None
+        return other, other._attempt(steps, anchored=bool(like.other.leader))._replace(
+            resumed=like.resumed, steps=steps
+        )
 
     def free_run(self, side: str, steps: int) -> tuple[TapedSide, RunRecord | None]:
-        if isinstance(given := self._given[side], Tape):
-            return TapedSide(side, given, self._asked.precision), None
+        if isinstance(given := self.given[side], Tape):
+            return TapedSide(side, given, self._precision), None
         plan = dataclasses.replace(self._plan(side, steps), copies=_COPIES)
-        run = self._jobs.start(side, given, plan, "it runs on its own, and writes a tape")
+        run = self._jobs.start(side, given, plan, f"it runs on its own{self._how}, and writes a tape")
         if (tape := self._jobs.wait(run)) is None or not tape.steps:
             raise ParityError(run.failure or f"The {side} ended before step {run.plan.skip}. Ask for an earlier one.")
-        return TapedSide(side, tape, self._asked.precision), run
+        return TapedSide(side, tape, self._precision), run
 
     def _follow(self, side: str, leader: TapedSide, steps: int, **formats: Any) -> tuple[TapedSide, RunRecord] | None:
         """Start this side as the follower. None if its tensors cannot be written."""
-        if isinstance(given := self._given[side], Tape) or self.other_substeps:
+        if isinstance(given := self.given[side], Tape) or self.other_substeps or side in self._unwritable:
             return None
         tape = leader.tape
         plan = self._plan(side, min(steps, tape.steps))
         peeks = tape.end == FINISHED and tape.steps < steps
         plan = dataclasses.replace(plan, leader=tuple(map(os.fspath, tape.folders)), peeks=peeks, **formats)
         in_format = "".join(f", in {name}" for name in {*formats.values()} if name)
-        run = self._jobs.start(side, given, plan, f"it follows the {leader.label}'s tape{in_format}")
+        run = self._jobs.start(side, given, plan, f"it follows the {leader.label}'s tape{in_format}{self._how}")
         own = self._jobs.wait(run, lambda own: own.substeps >= len(tape.substeps_of(0)))
         if run.said("cannot_follow"):
+            self._unwritable.add(side)
             return None
         if own is None or own.substeps < len(tape.substeps_of(0)):
             raise ParityError(run.failure or f"The {side} ended before it had finished step {plan.skip}.")
@@ -167,11 +212,11 @@ class Pairing:
             self.other_substeps = True
             self._jobs.end_job()
             return None
-        return TapedSide(side, own, self._asked.precision, tape), run
+        return TapedSide(side, own, self._precision, tape), run
 
     def _attempt(self, steps: int, anchored: bool) -> Pair:
         first, second = "candidate", "reference"
-        if isinstance(self._given[second], Tape):
+        if isinstance(self.given[second], Tape):
             first, second = second, first
         leader, leading = self.free_run(first, steps)
         if followed := anchored and self._follow(second, leader, steps):
@@ -195,9 +240,9 @@ class Pairing:
 
     def _align(self, ahead: str, behind: str, steps: int) -> None:
         self._aligned = True
-        if not isinstance(self._given[behind], Tape):
+        if not isinstance(self.given[behind], Tape):
             self._skips[behind] += steps
-        elif not isinstance(self._given[ahead], Tape) and self._skips[ahead] >= steps:
+        elif not isinstance(self.given[ahead], Tape) and self._skips[ahead] >= steps:
             self._skips[ahead] -= steps
         else:
             raise ParityError(
@@ -212,7 +257,7 @@ class Pairing:
             pair = self._attempt(steps, anchored)
             shards = [] if self.same_start else _shards_from_several_seeds(pair)
             # A tape cannot be run again, and one seed for all would hide ranks that each shuffle the data.
-            self.same_start |= any(isinstance(self._given[side], Tape) or _reads_other_rows(pair) for side in shards)
+            self.same_start |= any(isinstance(self.given[side], Tape) or _reads_other_rows(pair) for side in shards)
             if shards and not (self.same_start or self._one_seed):
                 self._one_seed, why = True, "unseeded ranks began with other shards, so all get one seed"
             elif ahead := self._ahead(pair, steps):
@@ -244,21 +289,15 @@ class Pairing:
     def _in_the_candidates_format(self, pair: Pair, steps: int) -> Pair:
         """Rerun the reference in the half format too. Against fp32, all of that rounding would be noise."""
         leader, follower = pair[:2]
-        if self._probe or not follower.leader or follower.label != "reference":
+        if self._probe or self.upcast or not follower.leader or follower.label != "reference":
             return pair
-        if not (choices := _half_formats(leader, follower)):
-            return pair
-        for formats in [*choices, {}]:
-            self._jobs.end_job()
-            try:
+        for formats in _half_formats(leader, follower):
+            with contextlib.suppress(ParityError):  # some operators refuse half precision, so the next format is tried
                 followed = self._follow(follower.label, leader, steps, **formats)
-                break
-            except ParityError:  # some operators refuse half precision, so the next format is tried
-                if not formats:
-                    raise
-        assert followed is not None
-        followed[0].as_written = follower.about
-        return pair._replace(other=followed[0], following=followed[1])
+                assert followed is not None
+                followed[0].as_written = follower.about
+                return pair._replace(other=followed[0], following=followed[1], as_written=follower)
+        return pair
 
     def _lost_stream(self, pair: Pair) -> bool:
         """A resume that splits the batch alike should draw the same masks, so other ones are a finding."""

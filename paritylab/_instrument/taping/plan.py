@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from paritylab._core.upcast import Upcast
+
 VARIABLE = "PARITYLAB_TAPE"
 
 
@@ -52,6 +54,7 @@ class Plan:
     """The folders of the tape that it follows."""
     twin: Rounding | None = None
     probe: Probe | None = None
+    upcast: Upcast | None = None
     autocast: str | None = None
     """The half format in which a follower runs its models, whatever the script says."""
     half_weights: str | None = None
@@ -75,6 +78,7 @@ class Plan:
     def decoded(cls, text: str) -> "Plan":
         given = json.loads(text)
         given["probe"] = given["probe"] and Probe(**given["probe"])
+        given["upcast"] = given["upcast"] and Upcast(*given["upcast"])
         return cls(**given | {"twin": given["twin"] and Rounding(**given["twin"]), "leader": tuple(given["leader"])})
 
     def report(self, **message: Any) -> None:

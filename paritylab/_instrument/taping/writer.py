@@ -181,6 +181,6 @@ class TapeWriter(Action):
             "can_follow": not any(is_a(network.root, "DeepSpeedEngine") for network in job.networks),
             "autocast": job.first.autocast,
             "half_weights": job.first.half_weights,
-            "declared": self._plan.declared,
+            "declared": "fp32" if self._plan.upcast else self._plan.declared,
             "about": {name: value for name, value in about.items() if name != "twin"},
         }

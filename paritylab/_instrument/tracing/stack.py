@@ -4,7 +4,6 @@ import contextlib
 import dis
 import functools
 import inspect
-import linecache
 from enum import Enum, auto
 from pathlib import Path
 from types import CodeType, FrameType
@@ -118,8 +117,3 @@ def returns(function: Any) -> tuple[Line, ...]:
     places = (each.positions for each in dis.get_instructions(code) if each.opname in ("RETURN_VALUE", "RETURN_CONST"))
     numbers = sorted({place.lineno for place in places if place and place.lineno})
     return tuple(Line(code.co_filename, number, code.co_name) for number in numbers)
-
-
-def text_of(line: Line) -> str | Line:
-    """Equal for a line and for its copy in another file. One whose source is unknown stands for itself."""
-    return linecache.getline(line.file, line.number).strip() or line

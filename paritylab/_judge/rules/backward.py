@@ -144,18 +144,16 @@ def needs_fresh_twins(gaps: Gaps, recalled: Floors, jumped: np.ndarray, terms: T
     return judge(gaps, recalled, terms.policy).suspect | (jumped & (recalled.noise < policy.ALL_NOISE * gaps.norm))
 
 
-def vanishes_in_fp64(in_fp64: Gaps, distances: np.ndarray) -> bool:
-    """If the errors vanish when both sides run in fp64, the candidate's code is the same maths, and so is a twin."""
-    rounding = policy.SKETCH_ROUNDING * EPSILON["fp32"] * in_fp64.norm
-    return bool((in_fp64.distance <= np.maximum(policy.VANISHED_ERROR * distances, rounding)).all())
+def near_their_limits(noise: Noise, suspects: np.ndarray) -> bool:
+    """Whether the suspects fail so narrowly that the one twin so far may have been close by chance."""
+    ruling = judge(noise.gaps, noise.floors(confirmed=True), noise.terms.policy)
+    return bool((noise.gaps.distance < noise.terms.policy.margin * ruling.tightest)[suspects].all())
 
 
-def no_twin_could_clear(noise: Noise, suspects: np.ndarray, other_inputs: bool) -> bool:
+def no_twin_could_clear(noise: Noise, suspects: np.ndarray) -> bool:
     """Whether the first suspect gradient is so clear a fault that further runs of a script would be wasted."""
     gaps, rules = noise.gaps, noise.terms.policy
     first = int((suspects & ~gaps.are(Kind.LOSS)).argmax())
-    if other_inputs or not np.isfinite(gaps.distance[first]):
-        return True
     ruling = judge(gaps, noise.floors(confirmed=True), rules)
     # A tensor that is too small to have a slope of its own may share one with larger tensors.
     alike = np.abs(gaps.slope - gaps.slope[first]) <= ruling.scale_limit

@@ -114,4 +114,6 @@ class Board:
         """What is shown in place of a verdict while a run is under way and has no finding."""
         if not self._running or result.first:
             return ""
+        if upcast := result._upcast:
+            return f"No divergence in {counted(result.steps, 'step')}, nor in {upcast.steps} upcast to fp32 so far."
         return f"No divergence in {counted(result.steps, 'step')} so far." if result.steps else "Starting…"

@@ -22,8 +22,9 @@ _HINT = "Click a cell for its history, or an underlined name to unfold it. Drag 
 class Plots:
     def __init__(self, lock: threading.RLock) -> None:
         self._lock, self._width, self._leading = lock, 660, False
-        self._result: Outcome | None = None
+        self._both: Outcome | None = None
         self._earlier: Mapping[str, Outcome] = {}
+        self.run = dropdown("Run", [("as it is", False), ("upcast to fp32", True)])
         self.phase = dropdown("Show", [(label, phase) for phase, label in PHASES.items()])
         self.value = dropdown("as", [("drift", "drift"), ("error", "floor")])
         self.depth = dropdown("Fold", _FOLDS)
@@ -32,10 +33,10 @@ class Plots:
         self.whole = button("Show all", lambda: self._on_event({"event": "key", "key": "0"}))
         self.chart = Html(self._on_event, chart=True)
         self.detail = Html(layout={"flex": f"0 1 {_DETAIL_WIDTH}px"})
-        controls = row(self.phase, self.value, self.depth, self.filter, self.overlay, self.whole)
+        controls = row(self.run, self.phase, self.value, self.depth, self.filter, self.overlay, self.whole)
         overview = widgets.VBox([self.chart, controls], layout={"flex": "1 1 480px", "min_width": "0"})
         self.widget = widgets.HBox([overview, self.detail], layout={"flex_flow": "row wrap", "grid_gap": "0 8px"})
-        on_change(self._view_chosen, self.phase, self.value)
+        on_change(self._view_chosen, self.run, self.phase, self.value)
         on_change(self._draw, self.depth, self.filter, self.overlay)
         self.reset()
 
@@ -48,10 +49,19 @@ class Plots:
         self._steps: tuple[int, int] | None = None
         self._overview: charts.Overview | None = None
 
+    @property
+    def _result(self) -> Outcome | None:
+        """The run that is drawn."""
+        both = self._both
+        return both._upcast if both and both._upcast and self.run.value else both
+
     def show(self, result: Outcome | None, earlier: Mapping[str, Outcome]) -> None:
-        self._result, self._earlier = result, earlier
+        self._both, self._earlier = result, earlier
         if result and not self._chosen:
-            view, self._leading = default_view(result), True
+            # The upcast run is drawn while it goes on, and afterwards if it has the first finding.
+            under_way = result._upcast and result._unfinished and not result.first
+            shown, self._leading = (under_way and result._upcast) or result._telling, True
+            view, self.run.value = default_view(shown), shown is not result
             self.phase.value, self.value.value = view.phase, view.value
             self._leading = False
         self._draw()
@@ -72,11 +82,13 @@ class Plots:
 
     def _draw(self) -> None:
         with self._lock:
-            reveal(self.widget, (result := self._result) and result.steps)
+            result = self._result
+            reveal(self.widget, self._both and self._both.steps)
             if not result or not result.steps:
                 self._overview = None
                 return
             values = values_of(result)
+            reveal(self.run, self._both and self._both._upcast)
             reveal(self.value, len(values) > 1)
             reveal(self.overlay, self._earlier)
             reveal(self.whole, self._opened or self._steps)

@@ -70,6 +70,7 @@ class RecipeForm:
         self.fault_step = entry(widgets.IntText, "from step", 6, value=min(5, settings.steps // 2))
         self.stop_at_first = checkbox("Stop at the first divergence")
         self.same_start = checkbox("The reference takes the candidate's starting weights", settings.same_start)
+        self.upcast = checkbox("Judge half precision in fp32 too", settings.upcast)
         self.drift = checkbox("Measure drift even if no fixed tolerance needs it", settings.drift)
         self._lay_out()
         self.refresh()
@@ -77,13 +78,13 @@ class RecipeForm:
         on_change(self._candidate_chosen, self.candidate)
         on_change(self.refresh, self.recipe)
         on_change(self._check, self.reference, self.steps, self.device, self.fault, self.fault_step)
-        on_change(self._check, self.stop_at_first, self.same_start, self.drift)
+        on_change(self._check, self.stop_at_first, self.same_start, self.drift, self.upcast)
 
     def _lay_out(self) -> None:
         groups = {
             "Engine": [self.engine_fields.rare],
             "Training": [self.recipe_fields.rare],
-            "Comparison": [self.stop_at_first, self.same_start, self.drift],
+            "Comparison": [self.stop_at_first, self.same_start, self.drift, self.upcast],
         }
         rare = [part for title, parts in groups.items() for part in (group(title), *parts)]
         self._more = Folded(*rare, toggled=self._check)
@@ -157,6 +158,7 @@ class RecipeForm:
             self.recipe.value, self.candidate.value, self.reference.value = recipe, candidate, trusted
             self.steps.value, self.fault.value = steps, _NO_FAULT
             self.stop_at_first.value, self.same_start.value, self.drift.value = False, False, True
+            self.upcast.value = True
         self._candidate_chosen()
 
     def plant_a_fault(self) -> None:
@@ -176,7 +178,7 @@ class RecipeForm:
         reveal(self.fault_step, self.fault.value != _NO_FAULT)
         reveal(self.candidate, self.candidate.value != _SAME or self._more.opened)
         hidden = self.engine_fields.hidden_settings + self.recipe_fields.hidden_settings
-        hidden += self.stop_at_first.value + self.same_start.value + (not self.drift.value)
+        hidden += self.stop_at_first.value + self.same_start.value + (not self.drift.value) + (not self.upcast.value)
         self._more.button.description = "More options" + f" ({hidden} set)" * bool(hidden)
         try:
             named = self.plan().named
@@ -200,7 +202,9 @@ class RecipeForm:
         named = {name: self._shelf.get(name) for name in (self.recipe.value, self.candidate.value, converter) if name}
         if converter and named[converter] is None:
             raise RecipeError(f"{converter} is no longer defined in this notebook. Run its cell again.")
-        chosen = {n: getattr(self, n).value for n in ("steps", "device", "stop_at_first", "drift", "same_start")}
+        chosen = {
+            n: getattr(self, n).value for n in ("steps", "device", "stop_at_first", "drift", "same_start", "upcast")
+        }
         settings = Settings(**chosen, convert=named.get(converter or ""))
         if self.fault.value != _NO_FAULT:
             candidate = plant(candidate, self.fault.value, step=self.fault_step.value)

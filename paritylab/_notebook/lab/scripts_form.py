@@ -16,7 +16,7 @@ from paritylab._notebook.lab.shelf import Shelf
 from paritylab.recipe import Recipe
 from paritylab.script import Script
 
-_SETTINGS = (*FOR_SCRIPTS, "stop_at_first", "same_start", "drift", "timeout")
+_SETTINGS = (*FOR_SCRIPTS, "stop_at_first", "same_start", "drift", "upcast", "timeout")
 _EXAMPLES = {"Reference": "python train.py", "Candidate": "torchrun --nproc-per-node 2 train.py"}
 _LABELS = {"dropout": "Dropout", "batches": "Batches"}
 

@@ -1,0 +1,1 @@
+"""Running unchanged training code in a wider number format."""

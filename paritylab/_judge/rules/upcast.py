@@ -1,0 +1,61 @@
+"""The rules for a pair that has also run in a wider format."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from paritylab._core.formats import EPSILON
+from paritylab._core.gaps import Gaps
+from paritylab._core.keys import Kind
+from paritylab._core.upcast import PASSES, UPDATE, Obstacle
+from paritylab._judge import policy
+from paritylab._judge.floors import Noise
+from paritylab._judge.reasons import Reason
+from paritylab._judge.rule import judge
+
+_AFFECTED = {
+    PASSES: {kind.phase for kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)},
+    UPDATE: {kind.phase for kind in (Kind.OPTIMIZER, Kind.PARAMETER, Kind.TRACKED)},
+}
+TOO_NOISY = {
+    reason.name.lower()
+    for reason in (Reason.LARGE_ERROR, Reason.HIGH_FLOOR, Reason.JUMP_BY_CHOICE, Reason.JUMP_BY_ROUNDING)
+}
+"""Doubts that say only that half precision is too coarse to judge in. A whole upcast run answers them."""
+
+
+def may_be_rounding(phase: str, is_pure_scale: bool, obstacles: Collection[Obstacle]) -> bool:
+    """Whether a finding of the upcast run could be the rounding of a part that stayed narrow."""
+    return not is_pure_scale and any(phase in _AFFECTED.get(obstacle.affects, ()) for obstacle in obstacles)
+
+
+def floors_from_half(gaps: Gaps, in_half: Gaps) -> np.ndarray:
+    """An upcast script's floors without a twin: its errors in half precision, scaled down by the ratio of the units."""
+    at = in_half.positions
+    before = np.array([in_half.distance[at[key]] if key in at else 0.0 for key in gaps.keys])
+    before = np.maximum(np.nan_to_num(before, posinf=0), EPSILON["bf16"] * gaps.norm)
+    return policy.UPCAST_SPREAD * EPSILON["fp32"] / EPSILON["bf16"] * before * gaps.are(Kind.GRADIENT, Kind.LOSS)
+
+
+def vanished(gaps: Gaps, in_fp64: Gaps) -> np.ndarray:
+    """The tensors whose errors go away with both sides in fp64. Their two codes are then the same maths."""
+    at = in_fp64.positions
+    after = np.array([in_fp64.distance[at[key]] if key in at else np.inf for key in gaps.keys])
+    norms = np.array([in_fp64.norm[at[key]] if key in at else 0.0 for key in gaps.keys])
+    return after <= np.maximum(policy.VANISHED_ERROR * gaps.distance, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms)
+
+
+def needs_no_fp64(noise: Noise, suspects: np.ndarray, in_half: Gaps) -> bool:
+    """Whether an upcast script's suspect is plainly more than fp32 rounding, so that two runs in fp64 can be saved.
+
+    Only a loss near zero or a changed choice lets fp32 rounding grow so large. A changed choice is ruled out if the
+    model makes none, if the error is a pure scale, or if the run as it is has an error of the same size.
+    """
+    gaps, at = noise.gaps, in_half.positions
+    large = suspects & (gaps.error * min(gaps.norm[gaps.are(Kind.LOSS)].sum(), 1) > policy.BEYOND_FP32)
+    before = np.array([in_half.error[at[key]] if key in at else np.inf for key in gaps.keys])
+    in_both = (np.abs(before - gaps.error) < policy.VANISHED_ERROR * gaps.error) & (
+        gaps.error > noise.terms.policy.changed_choice
+    )
+    by_scale = judge(gaps, noise.floors(confirmed=True), noise.terms.policy).by_scale
+    return bool((large & (noise.terms.smooth | by_scale | in_both)).any())
