@@ -5,8 +5,9 @@ python benchmarks/drawn_scorecard.py --architectures tuning --faults 48 --health
 python benchmarks/drawn_scorecard.py --seed 7 --only fault/llama/3
 
 The truth comes from plain PyTorch in fp64. A change is healthy if it moves no gradient, update or state there. A fault
-sits on top of a healthy change, and counts if at its step it moves one of them by 0.1% (fp32) or 10% (bf16) of its
-norm. Gradients that are all noise are left out, with their updates and state. A fault that is smaller at its step is
+sits on top of a healthy change, and counts if at its step it moves one of them by 0.1% of its norm, in either
+format. One that exists only in bf16 counts from 10% of a gradient.
+Gradients that are all noise are left out, with their updates and state. A fault that is smaller at its step is
 drawn again, however large it would grow.
 
 Its step is the one in whose forward pass, backward pass or `after_step` hook it first strikes. A number or switch that
@@ -35,6 +36,7 @@ import transformers
 from drawn.architectures import ARCHITECTURES
 from drawn.drawing import draw
 from drawn.scoring import describe, figures, score
+from drawn.scripts import scripts_of
 
 GROUPS = {
     "all": list(ARCHITECTURES),
@@ -55,7 +57,9 @@ def labels(architectures, faults, healthy, pretrained):
 @functools.cache
 def _drawing_version():
     sources = [
-        path for path in sorted(Path(drawn.__file__).parent.glob("*.py")) if path.stem not in ("scoring", "recipes")
+        path
+        for path in sorted(Path(drawn.__file__).parent.glob("*.py"))
+        if path.stem not in ("scoring", "recipes", "scripts", "train")
     ]
     text = "".join([torch.__version__, transformers.__version__, *(path.read_text() for path in sources)])
     return hashlib.sha256(text.encode()).hexdigest()[:12]
@@ -78,7 +82,8 @@ def run(options, label):
     except Exception:
         print(f"{label}: not drawn\n{traceback.format_exc()}", flush=True)
         return None
-    row = describe(label, trial) if options.draw_only else score(label, trial)
+    sides = [scripts_of] * options.scripts
+    row = describe(label, trial) if options.draw_only else score(label, trial, *sides)
     if row.get("miss") or options.only:
         print(f"{label}: {row.get('miss') or 'no miss'}\n    {trial}\n    {row.get('summary', '')}", flush=True)
     return row
@@ -87,6 +92,9 @@ def run(options, label):
 def report(table):
     groups = {"all architectures": table, "held out": table[table["held out"]]}
     print(pd.DataFrame({title: figures(rows) for title, rows in groups.items() if len(rows)}).to_string())
+    if table.get("starts", pd.Series([0])).any():
+        print("\nPairs by their job starts")
+        print(pd.crosstab([table.kind == "healthy", table.precision], table.starts, rownames=["healthy", ""]))
     for miss, rows in table.groupby("miss"):
         print(f"\n{miss}: --only {' '.join(rows.label)}")
 
@@ -108,6 +116,7 @@ def parse_options():
         "--architectures", nargs="+", choices=[*GROUPS, *ARCHITECTURES], default=["all"], metavar="NAME"
     )
     parser.add_argument("--only", nargs="+", type=_label, metavar="LABEL", help="run just these trials")
+    parser.add_argument("--scripts", action="store_true", help="run the two sides as scripts, and not as recipes")
     parser.add_argument("--jobs", type=int, default=2, help="trials at a time")
     parser.add_argument("--csv", help="write a row for each trial to this file")
     parser.add_argument("--cache", type=Path, help="keep the drawn trials and their truth in this folder")

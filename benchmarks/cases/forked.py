@@ -76,7 +76,7 @@ def _start(command, variables, output, sandbox):
 
 def use_server(*preloaded):
     """A process has one fork server, which reads this list when it is first used."""
-    PRELOADED.extend(preloaded)
+    PRELOADED.extend(name for name in preloaded if name not in PRELOADED)
     SERVER.set_forkserver_preload(PRELOADED)
 
 

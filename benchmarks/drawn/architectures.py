@@ -1,4 +1,4 @@
-"""transformers' architectures at tiny size, without dropout, and batches for them."""
+"""transformers' architectures at tiny size, and batches for them."""
 
 import functools
 import math
@@ -75,12 +75,12 @@ class Architecture:
         """A factor for learning rates."""
         return 0.01 if self.pretrained else 1.0
 
-    def build(self, **changes):
+    def build(self, dropout=0.0, **changes):
         kind, settings = self.model_class.config_class, self.settings | changes
         config = kind.from_pretrained(self.pretrained, **settings) if self.pretrained else kind(**settings)
         for name, value in vars(config).items():
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                setattr(config, name, 0.0)
+                setattr(config, name, dropout * name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop")))
         if self.pretrained:
             return self.model_class.from_pretrained(self.pretrained, config=config, dtype=torch.float32).train()
         return self.model_class(config)
@@ -200,4 +200,14 @@ ARCHITECTURES = {
         _STAGES | dict(num_stages=2, patch_size=2, initializer_range=_SPREAD),
     ),
     "hubert": _held_out("audio", "HubertForSequenceClassification", waveforms, _WAVES),
+    "olmo2": _held_out("decoder", "Olmo2ForCausalLM", text, _LLAMA),
+    "roberta": _held_out("encoder", "RobertaForSequenceClassification", padded_text, _TEXT | _LABELS),
+    "ernie-moe": _held_out(
+        "experts",
+        "Ernie4_5_MoeForCausalLM",
+        text,
+        _LLAMA | dict(moe_num_experts=4, moe_k=2, moe_intermediate_size=8, moe_num_shared_experts=1),
+    ),
+    "blenderbot": _held_out("encoder-decoder", "BlenderbotForConditionalGeneration", translation, _BART | _POSITIONS),
+    "deit": _held_out("vision", "DeiTForImageClassification", images, _ENCODER | _PATCHES),
 }

@@ -89,11 +89,13 @@ def names_a_cause(finding):
 
 
 def is_true(finding, fault, truth):
-    """No fault here involves ranks, parts of the batch, random numbers or the input, so those causes never are."""
+    """No fault here involves parts of the batch, random numbers or the input, so those causes never are."""
     if finding.phase == "forward" and (fault.direction == "backward" or not holds_fault(finding.tensor, fault)):
         return False
     if finding.signature == "unknown":
         return True
+    if finding.signature == "one rank":
+        return fault.rank is not None
     if finding.signature == "lost precision":
         return fault.mutation.kind == "round to bf16"
     if fault.is_latent and finding.signature == "different setting":

@@ -15,15 +15,18 @@ from drawn.faults import OperatorFault, StateFault
 from drawn.identities import IDENTITIES
 from drawn.mutations import ELEMENTWISE, KINDS, draw_mutation
 from drawn.plain import PlainRun, attributes
-from drawn.setups import OPTIMIZERS, SHARDED, Setup
+from drawn.setups import OPTIMIZERS, RANKS, SHARDED, Setup
 from drawn.sites import SiteFinder
-from drawn.truth import COUNTS_FROM, Truth, direct_size, is_finite, movements
+from drawn.truth import COUNTS_FROM, HALF_ONLY_COUNTS_FROM, Truth, direct_size, is_finite, movements
 
 STEPS = 4
 """Of a healthy pair. A fault begins at any of them."""
-_BF16_SHARE, _DISTRIBUTED_SHARE = 0.3, 0.25
+_BF16_SHARE, _DISTRIBUTED_SHARE, _DROPOUT_SHARE = 0.5, 0.25, 0.25
+_ONE_RANK_SHARE, _HALF_ONLY_SHARE = 0.5, 0.2
+"""Of the faults that could be on one rank, and of the operators' faults under autocast."""
 _FAULT_KINDS = {"forward": 6, "backward": 6, "gradient": 2, "parameter": 2, "optimizer state": 2}
 _FAULT_KINDS |= {"setting": 1, "buffer": 2, "tensor attribute": 2, "attribute": 1}
+_REPLICATED = ("gradient", "parameter", "optimizer state")
 _UNSUITED = {"Muon": ("FSDP1",), "Adafactor": SHARDED}
 """FSDP1's flattening changes what works on whole matrices, and torch's Adafactor fails on FSDP2's tensors."""
 _DRAWS_PER_KIND, _MOST_DRAWS = 8, 200
@@ -40,7 +43,14 @@ class Trial:
     truth: Truth | None = None
 
     def __str__(self):
-        healthy = ", ".join([self.candidate.precision, self.candidate.optimizer, *self.changes])
+        healthy = ", ".join(
+            [
+                self.candidate.precision,
+                self.candidate.optimizer,
+                *["dropout"] * bool(self.candidate.dropout),
+                *self.changes,
+            ]
+        )
         if not self.fault:
             return healthy
         return f"{self.fault}; moves the {' '.join(self.truth.moved)} by {self.truth.size:.2g}; {healthy}"
@@ -81,6 +91,8 @@ def _channels_last(rng, setup, model):
 
 
 def _microbatches(rng, setup, model):
+    if setup.dropout:  # another split would draw other masks
+        return None
     count = 2 if setup.engine else rng.choice([2, 4])
     return f"{count} microbatches", {"microbatches": count}
 
@@ -99,8 +111,11 @@ _CHANGES = (_model_kernel, _optimizer_kernel, _checkpointing, _channels_last, _m
 
 
 def _draw_reference(rng, architecture):
+    dropout = 0.1 * (rng.random() < _DROPOUT_SHARE)
     return Setup(
         architecture=architecture,
+        dropout=dropout,
+        microbatches=RANKS if dropout and rng.random() < 0.5 else 1,
         seed=rng.randrange(10**6),
         optimizer=rng.choice([*OPTIMIZERS, "AdamW", "AdamW", "SGD with momentum"]),
         scheduled=rng.random() < 0.3,
@@ -112,11 +127,13 @@ def _draw_reference(rng, architecture):
 def _draw_changes(rng, reference, precision, model):
     """Two setups that should do the same maths, and how they differ."""
     engine = None
-    if rng.random() < _DISTRIBUTED_SHARE:
+    # With dropout, the ranks must take the place of the reference's microbatches.
+    if rng.random() < _DISTRIBUTED_SHARE * (2 * (reference.parts == RANKS) if reference.dropout else 1):
         engines = ["DDP", "ZeRO", "FSDP1", "FSDP2"] + ["FSDP2 with bf16 weights"] * 3 * (precision == "bf16")
         engine = rng.choice([name for name in engines if name not in _UNSUITED.get(reference.optimizer, ())])
     autocast = precision == "bf16" and engine != "FSDP2 with bf16 weights"
     candidate, names = dataclasses.replace(reference, engine=engine, autocast=autocast), [engine] * bool(engine)
+    candidate = dataclasses.replace(candidate, microbatches=1) if engine else candidate
     if precision == "bf16" and rng.random() < 0.5:
         reference = dataclasses.replace(reference, autocast=True)
     elif autocast:
@@ -176,22 +193,30 @@ def _faults(rng, start, step):
     setup, onset, sites = start.setup, start.step, None
     while True:
         (kind,) = rng.choices(list(_FAULT_KINDS), list(_FAULT_KINDS.values()))
+        # Only replicas have a copy of the state on each rank.
+        may_differ = setup.engine if kind in ("forward", "backward") else setup.engine == "DDP" and kind in _REPLICATED
+        rank = rng.randrange(RANKS) if may_differ and rng.random() < _ONE_RANK_SHARE else None
         if kind in ("forward", "backward"):
+            half_only = setup.autocast and rng.random() < _HALF_ONLY_SHARE
             sites = sites or sites_of(setup)
             chosen = [site for site, has_backward in sites.items() if has_backward or kind == "forward"]
             for site in rng.choices(chosen, k=_DRAWS_PER_KIND):
-                mutation = draw_mutation(rng, setup.precision)
-                yield OperatorFault(onset=onset, site=site, direction=kind, mutation=mutation)
+                mutation = draw_mutation(rng, setup.precision, half_only=half_only)
+                yield OperatorFault(
+                    onset=onset, site=site, direction=kind, mutation=mutation, rank=rank, half_only=half_only
+                )
         elif targets := _targets(kind, start, step):
             for name, key in rng.choices(targets, k=_DRAWS_PER_KIND):
                 mutation = draw_mutation(rng, setup.precision, _mutations_for(kind, name, start))
                 lasting = kind not in ("setting", "attribute") and rng.random() < 0.5
-                yield StateFault(onset=onset, kind=kind, name=name, key=key, mutation=mutation, lasting=lasting)
+                yield StateFault(
+                    onset=onset, kind=kind, name=name, key=key, mutation=mutation, lasting=lasting, rank=rank
+                )
 
 
 def truth_of(fault, start, healthy_steps):
     """None unless the fault is large enough to count at the first step at which it can move a tensor."""
-    run = start.copy(fault)
+    run = start.copy(dataclasses.replace(fault, half_only=False) if fault.half_only else fault)
     try:
         for _ in range(1 + fault.is_latent):
             faulty = run.advance()
@@ -199,7 +224,7 @@ def truth_of(fault, start, healthy_steps):
         return None
     healthy = healthy_steps[run.step - 1]
     moved = movements(healthy, faulty)
-    if max(moved.values(), default=0) < COUNTS_FROM[start.setup.precision]:
+    if max(moved.values(), default=0) < COUNTS_FROM or (fault.half_only and direct_size(moved) < HALF_ONLY_COUNTS_FROM):
         return None
     largest = max(sorted(moved), key=moved.get)
     return Truth(

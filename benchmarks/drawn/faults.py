@@ -10,8 +10,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from drawn.mutations import Mutation
 from drawn.sites import Site, intercept
 
-_begun = {"step": -1}
-"""The step that the faulty run last began. Kept outside the model, where it would be a difference in state."""
+begun = {"step": -1, "rank": 0}
+"""The faulty run's step and rank. Kept outside the model, where they would be a difference in state."""
+
+
+def _only(fault):
+    return f", on rank {fault.rank}" * (fault.rank is not None) + ", in bf16 only" * fault.half_only
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,11 @@ class OperatorFault:
     site: Site
     direction: str
     mutation: Mutation
+    rank: int | None = None
+    """The only rank on which it strikes."""
+    half_only: bool = False
+    """It strikes only where matrix products come out in bf16, as a faulty kernel for that format would."""
+
     is_latent = False
 
     @property
@@ -40,12 +49,16 @@ class OperatorFault:
         intercept(model, self.site, self._call)
 
     def _begin_step(self, run):
-        _begun["step"] = run.step
+        begun.update(step=run.step, rank=run.rank)
         run.optimizer.zero_grad()
 
     def _call(self, operator, /, *args, **kwargs):
         output = operator(*args, **kwargs)
-        if _begun["step"] < self.onset or not isinstance(output, Tensor) or not output.is_floating_point():
+        if begun["step"] < self.onset or not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        if self.rank not in (None, begun["rank"]):
+            return output
+        if self.half_only and torch.mm(*torch.ones(2, 1, 1)).dtype != torch.bfloat16:
             return output
         if self.direction == "forward":
             return self.mutation(output)
@@ -55,7 +68,7 @@ class OperatorFault:
 
     def __str__(self):
         place = f"{self.site.operator} in {self.module or 'the root'} (line {self.site.line})"
-        return f"{self.mutation}: {self.direction} of {place}, from step {self.onset}"
+        return f"{self.mutation}: {self.direction} of {place}, from step {self.onset}{_only(self)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +84,8 @@ class StateFault:
     mutation: Mutation
     lasting: bool = False
     """Whether it is done again at every later step."""
+    rank: int | None = None
+    half_only = False
 
     @property
     def is_latent(self):
@@ -94,7 +109,7 @@ class StateFault:
 
     @torch.no_grad()
     def _strike(self, run):
-        if run.step < self.onset or (run.step > self.onset and not self.lasting):
+        if run.step < self.onset or (run.step > self.onset and not self.lasting) or self.rank not in (None, run.rank):
             return
         if self.kind == "setting":
             for group in run.optimizer.param_groups:
@@ -127,4 +142,6 @@ class StateFault:
 
     def __str__(self):
         entry = self.name if self.key is None else f"{self.name}[{self.key}]"
-        return f"{self.mutation}: {self.kind} {entry}, {'from' if self.lasting else 'at'} step {self.onset}"
+        return (
+            f"{self.mutation}: {self.kind} {entry}, {'from' if self.lasting else 'at'} step {self.onset}{_only(self)}"
+        )

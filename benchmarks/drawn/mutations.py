@@ -56,7 +56,7 @@ KINDS = ELEMENTWISE | {
     "NaN": lambda x, size, seed: torch.where(_one_element(x, seed), x * math.nan, x),
 }
 _SIZELESS = ("zero", "negate", "round to bf16", "roll", "NaN")
-_DECADES = {"fp32": (-4, 0), "bf16": (-1.5, 0.5)}
+_DECADES, _HALF_ONLY_DECADES = (-4, 0), (-1.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,9 @@ class Mutation:
         return self.kind if self.kind in _SIZELESS else f"{self.kind} by {self.size:.2g}"
 
 
-def draw_mutation(rng, precision, kinds=KINDS):
+def draw_mutation(rng, precision, kinds=KINDS, half_only=False):
     """Mutations without a size are gross and never drawn again, so they get less weight."""
     names = [name for name in kinds if (name, precision) != ("round to bf16", "bf16")]
     (kind,) = rng.choices(names, [1 if name in _SIZELESS else 5 for name in names])
-    return Mutation(kind, rng.choice((-1, 1)) * 10 ** rng.uniform(*_DECADES[precision]), rng.randrange(2**30))
+    decades = _HALF_ONLY_DECADES if half_only else _DECADES
+    return Mutation(kind, rng.choice((-1, 1)) * 10 ** rng.uniform(*decades), rng.randrange(2**30))

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from drawn.architectures import loss
+from drawn.faults import begun
 
 _NARROW = (torch.float32, torch.bfloat16)
 
@@ -89,6 +90,13 @@ class PlainRun:
         self.setup, self.step, self.fault = setup, 0, None
         self._build()
         self._last = self._state()
+        self._streams = {0: torch.get_rng_state()}
+        """The generator's state for each part of the batch, as a recipe keeps them, so that the masks are the same."""
+
+    @property
+    def rank(self):
+        """The run stands for the rank on which a fault strikes."""
+        return getattr(self.fault, "rank", None) or 0
 
     def _build(self):
         torch.manual_seed(self.setup.seed)
@@ -168,9 +176,12 @@ class PlainRun:
         trained = [p for p in self.model.parameters() if p.requires_grad]
         for index in range(parts := self.setup.parts):
             part = {name: value.chunk(parts)[index] for name, value in batch.items()}
+            begun["rank"] = index // self.setup.microbatches
+            torch.set_rng_state(self._streams.get(index, torch.manual_seed(self.setup.seed + index).get_state()))
             with _fp64(), self._watching(outputs):
                 share = loss(self.model, {k: v.double() if v.is_floating_point() else v for k, v in part.items()})
             (share / parts).backward()
+            self._streams[index] = torch.get_rng_state()
             total += share.item() / parts
             reached &= all(p.grad is not None for p in trained)
         return {("loss", "loss"): np.array(total)} | {k: np.concatenate(v) for k, v in outputs.items()}, reached

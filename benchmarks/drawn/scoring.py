@@ -1,5 +1,7 @@
 """A row for each trial, and the figures of a table of rows."""
 
+import contextlib
+import re
 import time
 
 import pandas as pd
@@ -19,9 +21,11 @@ def describe(label, trial):
     row = {"label": label, "trial": str(trial), "architecture": setup.architecture, "precision": setup.precision}
     row |= {"held out": ARCHITECTURES[setup.architecture].held_out, "optimizer": setup.optimizer}
     row |= {"changes": ", ".join(trial.changes), "kind": fault.kind if fault else "healthy"}
+    row |= {"dropout": bool(setup.dropout), "one rank": bool(fault) and fault.rank is not None}
+    row |= {"half only": bool(fault) and fault.half_only}
     if fault:
         row |= {"onset": fault.onset, "mutation": str(fault.mutation), "size": truth.size}
-        row |= {"direct size": truth.direct_size, "direct": truth.direct_size >= COUNTS_FROM[setup.precision]}
+        row |= {"direct size": truth.direct_size, "direct": truth.direct_size >= COUNTS_FROM}
         row |= {"module": fault.module, "direction": fault.direction}
     if isinstance(fault, OperatorFault):
         row |= {"operator": fault.site.operator, "file": fault.site.file, "line": fault.site.line}
@@ -30,7 +34,8 @@ def describe(label, trial):
 
 def _judge(trial, result):
     first, fault = result.first, trial.fault
-    row = {"verdict": result.verdict, "summary": result.summary}
+    row = {"verdict": result.verdict, "summary": result.summary, "upcast": result.upcast}
+    row["starts"] = sum(map(int, re.findall(r"\d+", result.environment.get("runs", ""))))
     if first:
         row |= {"step": first.step, "phase": first.phase, "tensor": first.tensor, "signature": first.signature}
         row["at its step"] = bool(fault) and first.step in trial.truth.steps
@@ -51,10 +56,11 @@ def _miss(trial, row):
     return "wrong step" if not row["at its step"] else "wrong cause" if row["wrong cause"] else None
 
 
-def score(label, trial):
+def score(label, trial, sides=lambda trial: contextlib.nullcontext(recipes_of(trial))):
     began = time.perf_counter()
     try:
-        row = _judge(trial, paritylab.compare(*recipes_of(trial), trial.steps, device="cpu", stop_at_first=True))
+        with sides(trial) as both:
+            row = _judge(trial, paritylab.compare(*both, trial.steps, device="cpu", stop_at_first=True))
     except paritylab.ParityError as error:
         row = {"verdict": "error", "summary": f"{str(error)[:120]} ... {str(error)[-400:]}"}
     return describe(label, trial) | row | {"miss": _miss(trial, row), "seconds": time.perf_counter() - began}
@@ -71,6 +77,9 @@ def figures(table):
         "faults found at their step": faults["at its step"],
         "  in fp32": fp32["at its step"],
         "  in bf16": bf16["at its step"],
+        "  with dropout": faults["at its step"][faults.dropout],
+        "  on one rank": faults["at its step"][faults["one rank"]],
+        "  that exist only in bf16": faults["at its step"][faults["half only"]],
         "  of those that count before the optimizer amplifies them": faults["at its step"][faults.direct],
         "fp32 faults called clean": fp32.verdict.isin(_CLEAN),
         "bf16 faults called clean": bf16.verdict.isin(_CLEAN),
@@ -78,6 +87,7 @@ def figures(table):
         "healthy pairs called inconclusive": healthy.verdict == "inconclusive",
         "named causes that are wrong": table["wrong cause"][table.named],
         "findings whose `module` does not hold the fault": table["wrong module"][table["named module"].notna()],
+        "bf16 pairs that could not be upcast": table.summary[table.precision == "bf16"].str.contains("not looked for"),
         "errors": table.verdict == "error",
     }
     return pd.Series({name: f"{c.sum()} of {len(c)} ({c.mean():.1%})" if len(c) else "" for name, c in lines.items()})

@@ -37,6 +37,7 @@ class Setup:
     clip_norm: float | None = None
     tables_as_attributes: bool = False
     """Buffers that are not saved become plain attributes, as they often are in hand-written models."""
+    dropout: float = 0.0
     autocast: bool = False
     engine: str | None = None
     microbatches: int = 1
@@ -58,7 +59,7 @@ class Setup:
         return "bf16" if self.autocast or self.engine == "FSDP2 with bf16 weights" else "fp32"
 
     def build_model(self):
-        model = ARCHITECTURES[self.architecture].build(**dict(self.kernels))
+        model = ARCHITECTURES[self.architecture].build(self.dropout, **dict(self.kernels))
         if self.optimizer == "Muon":  # it takes only matrices
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.requires_grad and parameter.dim() == 2)

@@ -8,7 +8,9 @@ from numpy.linalg import norm
 
 FP64_NOISE = 1e-8
 """A relative distance, far above the roundings of a few fp64 steps and below one rounding in fp32."""
-COUNTS_FROM = {"fp32": 1e-3, "bf16": 0.1}
+COUNTS_FROM = 1e-3
+HALF_ONLY_COUNTS_FROM = 0.1
+"""For a fault that exists only in bf16, before the optimizer amplifies it. No wider run can show such a fault."""
 _PHASES = ("gradient", "optimizer", "parameter", "buffer")
 
 

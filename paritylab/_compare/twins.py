@@ -57,10 +57,14 @@ class Twins:
         least = least_floors(gaps, terms, units, seen.loss_scale)
         return Noise(gaps, terms, least, terms.half_compute and anchored.same_forward)
 
-    def _run(self, anchored: AnchoredPass, own: Gaps, variation: Variation) -> Gaps | None:
+    def _run(
+        self, anchored: AnchoredPass, own: Gaps, variation: Variation, base: Snapshot | None = None
+    ) -> Gaps | None:
+        """A twin's distances from the anchored pass, or from `base`."""
         if (found := self._backend.twin(anchored, variation)) is None:
             return None
-        reached = np.array([key in found[0] for key in own.keys], dtype=bool)
+        found = found[0], base or found[1]
+        reached = np.array([key in found[0] and key in found[1] for key in own.keys], dtype=bool)
         gaps = self._state.meter(*found, own.keys_where(reached))
         if not np.isfinite(gaps.distance[gaps.are(Kind.LOSS, Kind.GRADIENT)]).all():
             return None
@@ -121,9 +125,11 @@ class EagerTwins(Twins):
         since, last, error = self._narrowly_cleared.get(finding.series, (0, None, 0.0))
         return since if last == finding.step - 1 and rules.began_earlier(error, finding.error) else finding.step
 
-    def _perturbed(self, anchored: AnchoredPass, noise: Noise, seed: int, amount: float, **more: Any) -> Gaps | None:
+    def _perturbed(
+        self, anchored: AnchoredPass, noise: Noise, seed: int, amount: float, base: Snapshot | None = None, **more: Any
+    ) -> Gaps | None:
         variation = Variation(seed=seed, perturbation=amount * (-1) ** seed, jitter=True, **more)
-        return self._run(anchored, noise.gaps, variation)
+        return self._run(anchored, noise.gaps, variation, base)
 
     def _run_ordinary(self, anchored: AnchoredPass, noise: Noise) -> bool:
         """Returns whether shuffling the rows leaves the maths the same. With dropout or a hidden state it does not."""
@@ -147,12 +153,16 @@ class EagerTwins(Twins):
             noise.allow_for_microbatches([self._microbatch_norms(anchored, noise.gaps, index) for index in indices])
         other_code = anchored.reruns and anchored.reruns.other_code and suspects().any()
         own_code = other_code and self._agree_in_fp64(anchored, noise.gaps.only(noise.gaps.keys_where(suspects())))
-        if own_code and (twin := self._run(anchored, noise.gaps, Variation(candidates_code=True))):
+        # Code may take another path in half precision, which fp64 has not tried. There only its own noise counts.
+        base = anchored.rerun(Variation(candidates_code=True)) if own_code and terms.half_compute else None
+        own_code = own_code and (base is not None or not terms.half_compute)
+        if own_code and not base and (twin := self._run(anchored, noise.gaps, Variation(candidates_code=True))):
             noise.twins.append(twin)
         amount = 0.0 if noise.same_forward else unit * policy.POLICIES[terms.compute].wide_perturbation
         for seed in range(policy.ORDINARY_TWINS, policy.ORDINARY_TWINS + policy.CONFIRMING_TWINS):
             # Every second pair runs the candidate's code, unshuffled, since only so was it shown to be the same maths.
-            how = {"candidates_code": True} if own_code and not seed // 2 % 2 else {"shuffle": may_shuffle}
+            of_candidate = own_code and not seed // 2 % 2
+            how: dict[str, Any] = {"candidates_code": True, "base": base} if of_candidate else {"shuffle": may_shuffle}
             if suspects().any() and (twin := self._perturbed(anchored, noise, seed, amount, **how)):
                 (noise.wide if amount > unit else noise.twins).append(twin)
 

@@ -224,13 +224,14 @@ class BackwardDiagnosis:
         elif traces and (found := next(self.modules.departures("gradients", self.anchored.twin_traces), None)):
             module = found.module
         recomputed = any(module in trace.recomputed for trace in traces)
-        if signature is UNKNOWN and self.reference.facts.used_random and recomputed:
+        last = found and self.modules.reached_before(found)
+        if signature is UNKNOWN and recomputed and any(last in own.drew_random for own in self.modules.reference):
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
             cause = f"The forward pass agrees, but the gradient departs at {module}, which is recomputed with dropout."
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())
         if signature is UNKNOWN:
             signature = self._does_not_repeat(key, limit) or signature
-        if found and (last := self.modules.reached_before(found)):
+        if last:
             signature = signature.before(
                 f"Going backward, the gradient still agrees at the output of {last}, and departs at that of {module}."
             )

@@ -63,7 +63,8 @@ class Grid:
 
     @property
     def title(self) -> str:
-        return f"{PHASES[self.view.phase].capitalize()}{', upcast to fp32' * self.upcast}: {value_label(self.view.value, self.fixed)}"
+        run = ", upcast to fp32" * self.upcast
+        return f"{PHASES[self.view.phase].capitalize()}{run}: {value_label(self.view.value, self.fixed)}"
 
     def range(self) -> tuple[float, float]:
         """The range of the colour scale, in powers of ten."""

@@ -112,7 +112,8 @@ class Stopping(Action):
         """Finish the tape as the process exits. A forked child leaves its parent's tape alone."""
         if not self._files.is_open or self._files.process == os.getpid():
             self._exiting = True
-            self._job.guarded(self._job.close_substep_if_over)
+            if not self._job.substep.updating:  # an optimizer that has crashed leaves half an update
+                self._job.guarded(self._job.close_substep_if_over)
             self._job.guarded(self._finish, FAILED if hasattr(sys, "last_value") else FINISHED)
 
     def _finish(self, how: str, waits: bool = False) -> None:

@@ -39,7 +39,8 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _unwraps(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    """Whether this subclass wraps plain tensors. A FakeTensor does not."""
+    return hasattr(kind, "__tensor_flatten__")
 
 
 @functools.cache
@@ -106,12 +107,12 @@ class UpcastMode(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator is CAST and kwargs.get("dtype") in HALF and args[0].dtype not in HALF:
             self.note_half_cast()
-        if any(map(_unwraps, types)) and kwargs.get("dtype") not in self.casts:
-            return NotImplemented  # a DTensor unwraps itself first, and its plain tensors come back here
         if written is None:
             if name == "view" and args[1] == self.wide and args[0].dtype == torch.int32:
                 self.obstacles[_BIT_CAST] = None
             return operator(*args, **kwargs)
+        if any(map(_unwraps, types)) and kwargs.get("dtype") not in self.casts:
+            return NotImplemented  # a DTensor unwraps itself first, and its plain tensors come back here
         targets = [t for at, keyword in written for t in _tensors(args[at] if at < len(args) else kwargs.get(keyword))]
         if any(target.dtype in self.casts for target in targets):  # a wider copy would lose what is written
             return operator(*args, **kwargs)
