@@ -38,6 +38,7 @@ def _judge(trial, result):
     row["starts"] = sum(map(int, re.findall(r"\d+", result.environment.get("runs", ""))))
     if first:
         row |= {"step": first.step, "phase": first.phase, "tensor": first.tensor, "signature": first.signature}
+        row["rule"] = first.rule
         row["at its step"] = bool(fault) and first.step in trial.truth.steps
         row["named"] = names_a_cause(first)
         row["wrong cause"] = row["named"] and not (fault and is_true(first, fault, trial.truth))

@@ -21,6 +21,10 @@ def local(tensor):
     return torch.empty(0) if tensor is None else tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def recomputed(forward, reentrant, /, *args, **kwargs):
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=reentrant)
+
+
 class Training:
     """It is also the `run` that a fault's hooks get."""
 
@@ -32,7 +36,7 @@ class Training:
         if fault:
             fault.install(self.model)
         for block in map(self.model.get_submodule, setup.checkpoint):
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=setup.checkpoint_kind != "torch")
+            block.forward = functools.partial(recomputed, block.forward, setup.checkpoint_kind == "reentrant")
         self.wrapper = self._wrapped(setup.engine)
         self._parameters = dict(self.model.named_parameters())
         self.optimizer = setup.build_optimizer(self.model)

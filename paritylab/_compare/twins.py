@@ -245,12 +245,15 @@ class LazyTwins(Twins):
         if anchored.other_input or anchored.uneven_tokens or not np.isfinite(noise.gaps.distance[suspects]).all():
             return True
         if noise.terms.policy.half:
-            return others.upcast_finds_fault(anchored.step) or rules.no_twin_could_clear(noise, suspects)
-        if (in_half := others.in_half(anchored.step)) and upcast.needs_no_fp64(noise, suspects, in_half):
-            return True
+            return others.upcast_finds_fault(anchored.step) or rules.beyond_any_twin(noise, suspects, False)
         if len(noise.twins) < policy.ORDINARY_TWINS and rules.near_their_limits(noise, suspects):
             return False
-        return self._settle_in_fp64(anchored, noise, suspects, others) or rules.no_twin_could_clear(noise, suspects)
+        first = next(anchored.modules.departures("outputs", anchored.job_twins), None)
+        is_plain = rules.beyond_any_twin(noise, suspects, bool(first and first.widespread))
+        # A half-precision pair has run twice already, so a plain fault is not confirmed a second time.
+        if is_plain and others.in_half(anchored.step):
+            return True
+        return self._settle_in_fp64(anchored, noise, suspects, others) or is_plain
 
     def _settle_in_fp64(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray, others: OtherRuns) -> bool:
         """An error that stays in fp64 is a fault. One that vanishes is rounding, unless the candidate has a race."""

@@ -37,16 +37,20 @@ def means_the_same(twin: Gaps, yardstick: Gaps | None, unit: float) -> bool:
     return twin.overall(is_gradient) <= allowed and not reordered.any()
 
 
-def _standing_alone(gaps: Gaps, sizes: np.ndarray, by: float) -> np.ndarray:
-    errors = np.where(gaps.are(Kind.GRADIENT), relative(gaps.distance, sizes), 0)
+def _sizes(gaps: Gaps) -> np.ndarray:
+    return np.maximum(gaps.norm, gaps.typical(gaps.are(Kind.GRADIENT)))
+
+
+def standing_alone(gaps: Gaps, own: Gaps, by: float) -> np.ndarray:
+    """The gradient, if any, that is this many times as far off as all others, relative to its size in `own`."""
+    errors = np.where(gaps.are(Kind.GRADIENT), relative(gaps.distance, _sizes(own)), 0)
     return (errors == errors.max()) & (errors > by * np.sort([0.0, *errors])[-2])
 
 
 def without_changed_choices(twin: Gaps, gaps: Gaps, rules: policy.Policy) -> Gaps:
     """A changed choice in a twin moves several gradients, so it does not excuse the candidate's error in one alone."""
-    sizes = np.maximum(gaps.norm, gaps.typical(gaps.are(Kind.GRADIENT)))
-    unlike = _standing_alone(gaps, sizes, policy.LONE_ERROR) & ~_standing_alone(twin, sizes, policy.CHOICE_SPREAD)
-    without_choice = rules.drift_rounding / rules.margin * rules.unit * sizes
+    unlike = standing_alone(gaps, gaps, policy.LONE_ERROR) & ~standing_alone(twin, gaps, policy.CHOICE_SPREAD)
+    without_choice = rules.drift_rounding / rules.margin * rules.unit * _sizes(gaps)
     return replace(twin, distance=np.where(unlike, np.minimum(twin.distance, without_choice), twin.distance))
 
 

@@ -101,7 +101,6 @@ ONSET_SPREAD = 2.0  # An error within this factor at the step before, cleared on
 # keeps a changed choice, and takes out what merely grew with the perturbation.
 SCRIPT_PERTURBATIONS = (1, 4, 7)
 LONE_ERROR = 32.0  # An error this many times the next largest is not the work of a changed choice.
-SETTLED_SCALE = 12.0  # A slope of this many floors is beyond chance, so no further twin is run for it.
 UNREPEATABLE_ERROR = 2.0**-10  # No fp32 twin of a script that repeats itself is this far off, bar a changed choice.
 UNREPEATABLE_STEPS, UNREPEATABLE_SHARE = 3, 0.25  # Changed choices do not hit all twins at so many of the steps.
 SAME_LOSS_UNITS = 0.1  # Gradients at the model's output that agree this well come from losses in the same units.

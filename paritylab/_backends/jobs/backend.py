@@ -264,6 +264,8 @@ class JobBackend(AnchoredTapes):
     def update_twins(
         self, context: StepContext, keys: list[Key], perturbation: float
     ) -> Iterator[tuple[Gaps, np.ndarray]]:
+        if context.terms.policy.half and self._other_runs.upcast_finds_fault(context.step):
+            return
         rounding = Rounding(seed=0, perturbation=perturbation, of_updates=True)
         if self._twins and (twin := self._twins.at(context.step, rounding)):
             snapshot = twin.snapshot(context.step, _UPDATED, self._substep_of)

@@ -64,9 +64,9 @@ class WiderRuns:
             self._in_fp32(steps)
 
     def _may_cast(self) -> bool:
-        """False if an fp32 candidate has been seen to ask for no half format, so that no cast is left to prove."""
+        """False if an fp32 candidate has been seen to ask for no half format of its own, so that no cast is left to prove."""
         in_fp64: Pair | None = vars(self).get("_in_fp64")
-        return in_fp64 is None or bool(_noted(in_fp64, "candidate", "half_casts"))
+        return in_fp64 is None or bool(self._what_was_widened(in_fp64)["half_casts"])
 
     def _in_fp32(self, steps: int) -> tuple[Log, About]:
         if self._upcast is None:
@@ -75,7 +75,7 @@ class WiderRuns:
                 pairing, pair = self._pairing.again(to_fp32(self._terms.coarse), self._pair, steps)
                 judged = WiderRuns(self._jobs, pairing, pair, self._pair).as_it_is
                 log, failure = judged.log, judged.judge()
-                about = self._what_was_widened(pairing, pair)
+                about = self._what_was_widened(pair)
                 about |= {"not_upcast": after_failure(failure, len(log.losses))} if failure else {}
             except NoUpcastRun as missing:
                 about = {"not_upcast": str(missing)}
@@ -85,7 +85,7 @@ class WiderRuns:
             self._upcast = log, About().updated(about)
         return self._upcast
 
-    def _what_was_widened(self, pairing: Pairing, pair: Pair) -> dict[str, Any]:
+    def _what_was_widened(self, pair: Pair) -> dict[str, Any]:
         casts, obstacles = [_noted(pair, side, "half_casts") for side in ("candidate", "reference")], _obstacles(pair)
         for side in pair[:2]:
             # An fp32 tape stands for its own upcast run, but its optimizer may have computed in bf16, as Muon does.

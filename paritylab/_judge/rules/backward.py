@@ -11,7 +11,7 @@ from paritylab._core.gaps import Gaps, relative
 from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median
-from paritylab._judge.floors import Noise
+from paritylab._judge.floors import Noise, standing_alone
 from paritylab._judge.history import Lasting, SlopeHistory
 from paritylab._judge.rule import Floors, Ruling, judge
 from paritylab._judge.terms import Terms
@@ -150,17 +150,23 @@ def near_their_limits(noise: Noise, suspects: np.ndarray) -> bool:
     return bool((noise.gaps.distance < noise.terms.policy.margin * ruling.tightest)[suspects].all())
 
 
-def no_twin_could_clear(noise: Noise, suspects: np.ndarray) -> bool:
-    """Whether the first suspect gradient is so clear a fault that further runs of a script would be wasted."""
+def beyond_any_twin(noise: Noise, suspects: np.ndarray, forward_departs: bool) -> bool:
+    """Whether a suspect is so plainly no rounding that further runs of a script would be wasted.
+
+    In fp32 only a loss near zero or a changed choice makes rounding so large. A changed choice is ruled out if the
+    model makes none, or the error is a pure scale, or is in one gradient alone, or the `forward_departs` at most
+    positions. In half precision a few outliers can make noise look like a scale, so that takes more twins.
+    """
     gaps, rules = noise.gaps, noise.terms.policy
-    first = int((suspects & ~gaps.are(Kind.LOSS)).argmax())
-    ruling = judge(gaps, noise.floors(confirmed=True), rules)
-    # A tensor that is too small to have a slope of its own may share one with larger tensors.
-    alike = np.abs(gaps.slope - gaps.slope[first]) <= ruling.scale_limit
-    # Noise that a few outliers dominate is a slope too, and its floor from so few twins can be low by chance.
-    beyond_chance = np.abs(gaps.slope) * gaps.span > policy.SETTLED_SCALE * np.asarray(ruling.floors.along)
-    enough = len(noise.twins) >= policy.ORDINARY_TWINS * (1 + rules.half)
-    return enough and bool((ruling.by_scale & alike & beyond_chance).any())
+    by_scale = judge(gaps, noise.floors(confirmed=True), rules).by_scale
+    if rules.half:
+        return len(noise.twins) >= 2 * policy.ORDINARY_TWINS and bool((suspects & by_scale).any())
+    large = suspects & (gaps.error * min(gaps.norm[gaps.are(Kind.LOSS)].sum(), 1) > policy.BEYOND_FP32)
+    return bool(
+        (
+            large & (noise.terms.smooth | forward_departs | by_scale | standing_alone(gaps, gaps, policy.LONE_ERROR))
+        ).any()
+    )
 
 
 # Rules that make a verdict inconclusive

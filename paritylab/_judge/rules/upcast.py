@@ -9,9 +9,7 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Kind
 from paritylab._core.upcast import PASSES, UPDATE, Obstacle
 from paritylab._judge import policy
-from paritylab._judge.floors import Noise
 from paritylab._judge.reasons import Reason
-from paritylab._judge.rule import judge
 
 _AFFECTED = {
     PASSES: {kind.phase for kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)},
@@ -43,19 +41,3 @@ def vanished(gaps: Gaps, in_fp64: Gaps) -> np.ndarray:
     after = np.array([in_fp64.distance[at[key]] if key in at else np.inf for key in gaps.keys])
     norms = np.array([in_fp64.norm[at[key]] if key in at else 0.0 for key in gaps.keys])
     return after <= np.maximum(policy.VANISHED_ERROR * gaps.distance, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms)
-
-
-def needs_no_fp64(noise: Noise, suspects: np.ndarray, in_half: Gaps) -> bool:
-    """Whether an upcast script's suspect is plainly more than fp32 rounding, so that two runs in fp64 can be saved.
-
-    Only a loss near zero or a changed choice lets fp32 rounding grow so large. A changed choice is ruled out if the
-    model makes none, if the error is a pure scale, or if the run as it is has an error of the same size.
-    """
-    gaps, at = noise.gaps, in_half.positions
-    large = suspects & (gaps.error * min(gaps.norm[gaps.are(Kind.LOSS)].sum(), 1) > policy.BEYOND_FP32)
-    before = np.array([in_half.error[at[key]] if key in at else np.inf for key in gaps.keys])
-    in_both = (np.abs(before - gaps.error) < policy.VANISHED_ERROR * gaps.error) & (
-        gaps.error > noise.terms.policy.changed_choice
-    )
-    by_scale = judge(gaps, noise.floors(confirmed=True), noise.terms.policy).by_scale
-    return bool((large & (noise.terms.smooth | by_scale | in_both)).any())
