@@ -127,8 +127,9 @@ def _draw_reference(rng, architecture):
 def _draw_changes(rng, reference, precision, model):
     """Two setups that should do the same maths, and how they differ."""
     engine = None
-    # With dropout, the ranks must take the place of the reference's microbatches.
-    if rng.random() < _DISTRIBUTED_SHARE * (2 * (reference.parts == RANKS) if reference.dropout else 1):
+    # With dropout, the ranks must take the place of the reference's microbatches. BatchNorm would notice that.
+    fits = reference.parts == RANKS and not any(hasattr(module, "running_mean") for module in model.modules())
+    if rng.random() < _DISTRIBUTED_SHARE * (2 * fits if reference.dropout else 1):
         engines = ["DDP", "ZeRO", "FSDP1", "FSDP2"] + ["FSDP2 with bf16 weights"] * 3 * (precision == "bf16")
         engine = rng.choice([name for name in engines if name not in _UNSUITED.get(reference.optimizer, ())])
     autocast = precision == "bf16" and engine != "FSDP2 with bf16 weights"

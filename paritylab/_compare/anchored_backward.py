@@ -13,7 +13,7 @@ from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.folding import Rule, Stage
 from paritylab._diagnose.jobs import explain_pass
 from paritylab._judge import Doubt, Reason, Ruling, policy
-from paritylab._judge.history import Blindness, SlopeHistory
+from paritylab._judge.history import Blindness
 from paritylab._judge.rules import backward as rules
 from paritylab._measure import AnchoredPass, Variation
 from paritylab._result import Finding
@@ -24,7 +24,7 @@ class BackwardComparator:
         """`same_class` are the modules that have the same class, in a parent of the same class, on both sides."""
         self.state, self._backend, self._same_class = state, backend, same_class
         self._twins = (EagerTwins if backend.cheap_reruns else LazyTwins)(state, backend)
-        self._slopes, self._blindness = SlopeHistory(), Blindness()
+        self._blindness = Blindness()
         self._overflows: list[tuple[bool, bool]] = []
         self._judges_loss, self._doubted = True, False
 
@@ -94,16 +94,13 @@ class BackwardComparator:
         error = float(np.median(gaps.error[failed])) if failed.any() else 1.0
 
         def explain(new: list[Key]) -> Finding:
-            finding = explain_pass(diagnosis, {key: limits[key] for key in new}, error, was_same)
-            return dataclasses.replace(finding, step=self._twins.onset(finding))
+            return explain_pass(diagnosis, {key: limits[key] for key in new}, error, was_same)
 
         state.findings.report(Stage.BACKWARD, step, departed, is_gradient.sum(), explain)
         if not departed and self._twins.ran and rule is rules.beyond_floor and terms.half_compute:
             self._judge_outputs(diagnosis, was_same)
         self._report_carried(diagnosis, {key: limit for key, limit in limits.items() if key.kind in CARRIED})
         cleared = is_gradient & ~failed & [self._is_new(key, step) for key in gaps.keys]
-        if terms.policy.half:
-            self._judge_lasting_scale(diagnosis, ruling, cleared)
         if (doubtful := self._blindness.add(ruling, cleared, terms.policy.margin)) and not self._doubted:
             self._doubted = True
             state.remarks.doubts.append(self._why_doubtful(anchored, gaps.only(doubtful[:1])))
@@ -144,18 +141,6 @@ class BackwardComparator:
         explain = lambda new: diagnosis.explain_carried({key: limits[key] for key in new})
         total = len(diagnosis.reference.keys(Kind.BUFFER, Kind.TRACKED))
         findings.report(Stage.CARRIED, step, dict.fromkeys(limits, rules.beyond_floor), total, explain)
-
-    def _judge_lasting_scale(self, diagnosis: BackwardDiagnosis, ruling: Ruling, cleared: np.ndarray) -> None:
-        step, unit = diagnosis.step, diagnosis.terms.policy.unit
-        found = rules.lasting_scale(self._slopes, step, ruling, cleared, self._twins.same_forward, unit)
-
-        def explain(new: list[Key]) -> Finding:
-            onset, slope, limit = found[new[0]]
-            finding = diagnosis.explain_lasting(new[0], onset, slope)
-            return dataclasses.replace(finding, step=onset, error=abs(slope), limit=limit)
-
-        departed = dict.fromkeys(found, rules.lasting_scale)
-        self.state.findings.report(Stage.BACKWARD, step, departed, len(cleared), explain)
 
     def _judge_overflow(self, anchored: AnchoredPass) -> None:
         state = self.state

@@ -22,7 +22,6 @@ from paritylab._judge.rules import backward as rules
 from paritylab._judge.rules import upcast
 from paritylab._measure import AnchoredPass, Snapshot, Variation, sketched
 from paritylab._measure.anchored import OtherRuns
-from paritylab._result import Finding
 
 logger = logging.getLogger("paritylab")
 
@@ -43,9 +42,6 @@ class Twins:
 
     def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
         raise NotImplementedError
-
-    def onset(self, finding: Finding) -> int:
-        return finding.step
 
     def close(self) -> None:
         pass
@@ -93,8 +89,6 @@ class EagerTwins(Twins):
     def __init__(self, state: ComparisonState, backend: Backend) -> None:
         super().__init__(state, backend)
         self._cache = FloorCache()
-        self._narrowly_cleared: dict[tuple[str, str], tuple[int, int, float]] = {}
-        """For each tensor that only confirming twins cleared: the first and last such step in a row, and its error."""
 
     def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
         step, terms, jumped = anchored.step, anchored.terms, self._cache.jumped(gaps)
@@ -110,20 +104,13 @@ class EagerTwins(Twins):
         may_shuffle = self._run_ordinary(anchored, noise)
         self._note_failures(step, noise)
         suspects = lambda: worth_twins(rules.suspects(noise))
-        if (before := suspects()).any():
-            _log_suspects(step, noise, before)
+        if suspects().any():
+            _log_suspects(step, noise, suspects())
             noise.same_forward = anchored.same_forward
             self._run_confirming(anchored, noise, suspects, may_shuffle)
-            for key, error in zip(gaps.keys_where(cleared := before & ~suspects()), gaps.error[cleared]):
-                since, last, _ = self._narrowly_cleared.get(key.shown, (step, step, 0.0))
-                self._narrowly_cleared[key.shown] = since if last >= step - 1 else step, step, error
         self._cache.store(step, noise)
         self.same_forward = noise.same_forward
         return noise.floors(confirmed=True)
-
-    def onset(self, finding: Finding) -> int:
-        since, last, error = self._narrowly_cleared.get(finding.series, (0, None, 0.0))
-        return since if last == finding.step - 1 and rules.began_earlier(error, finding.error) else finding.step
 
     def _perturbed(
         self, anchored: AnchoredPass, noise: Noise, seed: int, amount: float, base: Snapshot | None = None, **more: Any

@@ -25,6 +25,8 @@ _MOST_MAGNIFIED = 1000
 """A module's output that is off by less than the gradients' error over this is not what moved them."""
 _ROUNDING_ONLY = 1e-4
 """An output is passed over in that way only below this error, which a less accurate kernel can cause."""
+_ONE_OF_MANY_MASKS = 0.2
+"""One other mask moves the gradients next to it by at least this share of what all other masks together do."""
 _OUTPUT_UNEXPLAINED = 0.1
 """Many faults nearly scale an output, as any in a norm's statistics does, and half-precision noise hides the rest."""
 
@@ -123,6 +125,14 @@ class BackwardDiagnosis:
             return Signature(Pattern.DOES_NOT_REPEAT, cause)
         return None
 
+    def _as_far_as_other_masks(self, departed: Mapping[Key, float]) -> bool:
+        """Whether the gradients are as far off as other masks would put them. A script cannot be rerun to show that."""
+        if not self.reference.facts.used_random or not (rerun := self.anchored.rerun(Variation(other_masks=True))):
+            return self.reference.facts.used_random
+        keys = [key for key in departed if key.kind is Kind.GRADIENT and key in rerun and key in self.candidate]
+        own, by_masks = (self.meter(side, self.reference, keys).distance for side in (self.candidate, rerun))
+        return bool((own > _ONE_OF_MANY_MASKS * by_masks).any())
+
     def _forward_signature(self, found: Departure, evidence: Evidence, departed: Mapping[Key, float]) -> Signature:
         def lost_to(name: str) -> Signature:
             return Signature(Pattern.LOST_PRECISION, f"The module computes in {name}, which was not declared.")
@@ -138,7 +148,7 @@ class BackwardDiagnosis:
                 return lost_to(name)
         if unrepeatable := self._does_not_repeat(*next(iter(departed.items()), (LOSS, 0.0))):
             return unrepeatable
-        if self.reference.facts.used_random and found.module in self.modules.reference[0].drew_random:
+        if found.module in self.modules.reference[0].drew_random and self._as_far_as_other_masks(departed):
             return Signature(Pattern.RANDOM_STREAM, "The module draws other random numbers than the reference's.")
         return UNKNOWN
 
@@ -225,7 +235,8 @@ class BackwardDiagnosis:
             module = found.module
         recomputed = any(module in trace.recomputed for trace in traces)
         last = found and self.modules.reached_before(found)
-        if signature is UNKNOWN and recomputed and any(last in own.drew_random for own in self.modules.reference):
+        after_dropout = recomputed and any(last in own.drew_random for own in self.modules.reference)
+        if signature is UNKNOWN and after_dropout and self._as_far_as_other_masks(departed):
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
             cause = f"The forward pass agrees, but the gradient departs at {module}, which is recomputed with dropout."
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())
@@ -290,8 +301,3 @@ class BackwardDiagnosis:
             f"but the reference stays finite at {headroom} times that scale."
         )
         return describe(self.step, key, self.evidence(key), Signature(Pattern.NON_FINITE, cause))
-
-    def explain_lasting(self, key: Key, onset: int, slope: float) -> Finding:
-        evidence = self.evidence(key)
-        signature = ratio_signature(1 + slope, evidence.factors, f"Over steps {onset} to {self.step} it")
-        return describe(self.step, key, evidence, signature)

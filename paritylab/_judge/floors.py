@@ -83,16 +83,13 @@ class Noise:
             shift = np.abs(twin.slope) * twin.norm
             along.append(shift if rules.half else np.where(shift > twin.distance / 2, twin.distance, 0))
         scales = np.where(is_gradient, np.where(all_noise, noise, np.max(along, axis=0)), math.inf)
-        return _completed(noise, scales, gaps, self.terms, self.same_forward, confirmed)
+        return _completed(noise, scales, gaps, self.terms, confirmed)
 
 
-def _completed(
-    noise: np.ndarray, along: np.ndarray, gaps: Gaps, terms: Terms, same_forward: bool, confirmed: bool
-) -> Floors:
+def _completed(noise: np.ndarray, along: np.ndarray, gaps: Gaps, terms: Terms, confirmed: bool) -> Floors:
     lone_loss = gaps.are(Kind.LOSS) & gaps.are(Kind.GRADIENT).any()
     allowance = lone_loss * policy.POLICIES[terms.compute].lone_loss_margin * noise
-    ceiling, steady = 0.0 if confirmed else math.inf, same_forward and terms.half_compute
-    return Floors(noise=noise, along=along, allowance=allowance, ceiling=ceiling, steady=steady)
+    return Floors(noise=noise, along=along, allowance=allowance, ceiling=0.0 if confirmed else math.inf)
 
 
 class FloorCache:
@@ -102,12 +99,11 @@ class FloorCache:
         self._known: dict[Key, tuple[float, float, float]] = {}
         self._errors: dict[Key, float] = {}
         self._measured_at = -math.inf
-        self._same_forward = False
 
     def store(self, step: int, noise: Noise) -> None:
         floors = noise.floors(confirmed=False, with_wide=False)
         self._known |= zip(noise.gaps.keys, zip(floors.noise, np.asarray(floors.along), noise.gaps.norm))
-        self._measured_at, self._same_forward = step, noise.same_forward
+        self._measured_at = step
 
     def recall(self, step: int, gaps: Gaps, terms: Terms) -> Floors | None:
         if step - self._measured_at >= policy.FLOOR_LIFETIME or not all(key in self._known for key in gaps.keys):
@@ -119,7 +115,7 @@ class FloorCache:
         # If a tensor that was all noise has grown, it now holds a real value, and its noise need not have grown.
         growth = np.where(noise >= policy.ALL_NOISE * then, np.minimum(growth, 1), growth)
         along = np.multiply(along, growth, out=along, where=np.isfinite(along))
-        return _completed(noise * growth, along, gaps, terms, self._same_forward, confirmed=False)
+        return _completed(noise * growth, along, gaps, terms, confirmed=False)
 
     def jumped(self, gaps: Gaps) -> np.ndarray:
         """Errors that grew suddenly. A floor that a changed choice once raised must not hide them."""

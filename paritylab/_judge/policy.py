@@ -21,8 +21,6 @@ class Policy:
     # For rule.py.
     margin: float = 8.0
     """An error departs at this multiple of its floor, which comes from few twins and can be low by chance."""
-    steady_margin: float = 8.0
-    """The margin of a large tensor when the two forward passes agree, so that no choice can have changed."""
     purity: float = 30.0
     """A slope must be this multiple of the remaining error, since a changed choice in one large row nearly scales."""
     scale_margin: float = 32.0
@@ -61,7 +59,7 @@ class Policy:
 
 def _half(unit: float) -> Policy:
     """Half-precision noise is dense, so it varies little from step to step, and hardly moves a slope."""
-    rule = {"margin": 4.0, "steady_margin": 2.5, "purity": 2.0, "scale_margin": 4.0, "least_scale": 3.2 * unit}
+    rule = {"margin": 4.0, "purity": 2.0, "scale_margin": 4.0, "least_scale": 3.2 * unit}
     twins = {"gradient_rounding": 0.25, "loss_rounding": 0.25, "output_rounding": 0.5, "lone_loss_margin": 16.0}
     drift = {"drift_rounding": 1.0, "changed_choice": 0.3, "noise_share": unit, "drift_purity": 5.0}
     return Policy(unit=unit, wide_perturbation=1.0, **rule, **twins, **drift)
@@ -74,7 +72,6 @@ UPDATES = dataclasses.replace(POLICIES["fp32"], purity=2.0, scale_margin=8.0, le
 
 # ---- Tensors
 FEW_ELEMENTS = 16  # A smaller tensor has no reliable slope, and its norm varies as much as fp32 noise does.
-MANY_ELEMENTS = 128  # From this size on, the norm of dense noise is steady to within a few percent.
 ALL_NOISE = 0.2  # A tensor whose floor is this share of its norm is all noise, as a key bias's gradient is.
 NEGLIGIBLE = 0.1  # Noise in a gradient that is below this share of a typical gradient does no harm.
 DOUBTFUL_ERROR = 0.25  # A cleared error of this share of a tensor makes the verdict inconclusive.
@@ -94,7 +91,6 @@ VANISHED_ERROR = 0.1  # An error that shrinks to this share when both sides run 
 SKETCH_ROUNDING = 4.0  # Sketches are summed in fp32, so those of equal tensors can differ by this many units.
 REPEAT_ERROR = 0.1  # A plain rerun that shows this share of the candidate's error means that the step does not repeat.
 SAME_FORWARD = 1e-5  # Half-precision outputs that agree this closely came from the same kernels.
-ONSET_SPREAD = 2.0  # An error within this factor at the step before, cleared only narrowly, was the same fault.
 
 # ---- Twins that are whole runs of a script, and cannot shuffle rows
 # Confirming pairs go to these multiples of the wide perturbation, and their distances are divided by it again. That
@@ -113,10 +109,6 @@ OVERFLOW_HEADROOM = 4  # A skipped step is healthy if the reference overflows at
 # ---- Upcast scripts
 UPCAST_SPREAD = 16.0  # Sums that half-precision kernels keep in fp32 make an upcast error up to this much larger.
 BEYOND_FP32 = 2.0**-12  # Rounding in fp32 moves no gradient this far, unless a choice changes or the loss is near zero.
-
-# ---- A half-precision slope that lasts
-LASTING_SLOPE = 0.64  # It counts from this many units, which healthy kernels have not been seen to reach.
-WINDOWS = ((10, 12.0), (20, 6.0))  # Steps, each with the Student's t that noise over so many steps does not reach.
 
 # ---- Updates
 SAME_SETTING = 1e-6  # Settings such as the learning rate pass through fp32 in some libraries.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paritylab._core.gaps import Gaps, relative
-from paritylab._judge.policy import FEW_ELEMENTS, MANY_ELEMENTS, POLICIES, Policy
+from paritylab._judge.policy import FEW_ELEMENTS, POLICIES, Policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +21,6 @@ class Floors:
     """An error that passes although it is not shown to be rounding."""
     ceiling: np.ndarray | float = 0.0
     """An error that fails but is smaller than this could be healthy after all, and is only a suspect."""
-    steady: bool = False
-    """The two forward passes agree, so no ReLU or top-k choice can have changed."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,7 @@ class Ruling:
 
 def judge(gaps: Gaps, floors: Floors, policy: Policy) -> Ruling:
     few = gaps.count < FEW_ELEMENTS
-    margin = np.where(floors.steady & (gaps.count >= MANY_ELEMENTS), policy.steady_margin, policy.margin)
-    limit = np.maximum(np.where(few, POLICIES["fp32"].margin, margin) * floors.noise, floors.allowance)
+    limit = np.maximum(np.where(few, POLICIES["fp32"].margin, policy.margin) * floors.noise, floors.allowance)
 
     impure = np.minimum(policy.purity * relative(gaps.residual, gaps.span), policy.most_scale)
     rounded = policy.scale_margin * relative(np.asarray(floors.along), gaps.span)

@@ -29,6 +29,8 @@ class Variation:
     jitter: bool = False
     """Scale the loss and unscale the gradients, which rounds the backward pass differently."""
     shuffle: bool = False
+    other_masks: bool = False
+    """Draw other random numbers, which shows how far other dropout masks move a tensor."""
     precision: str | None = None
     """The format to compute in, in place of the declared one."""
     upcast: bool = False

@@ -138,7 +138,7 @@ class Outcome:
 
     @property
     def _reach(self) -> str:
-        found = gradient_sensitivity(self._log.rows, self._about.coarsest_format, self.anchored)
+        found = gradient_sensitivity(self._log.rows, self._about.coarsest_format)
         errors = [float(row["any_error"]) for row in found if np.isfinite(row["any_error"])]
         return (
             f" A fault of {_share(float(np.median(errors)))} in a typical gradient would have shown." if errors else ""
@@ -262,7 +262,7 @@ class Outcome:
     def _own_sensitivity(self) -> "pd.DataFrame":
         import pandas as pd
 
-        found = gradient_sensitivity(self._log.rows, self._about.coarsest_format, self._about.anchored)
+        found = gradient_sensitivity(self._log.rows, self._about.coarsest_format)
         columns = ["tensor", "any_error", "scale_error", "lasting_scale_error", "worst_step", "note"]
         return pd.DataFrame(found, columns=columns).set_index("tensor")
 

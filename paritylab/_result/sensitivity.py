@@ -27,7 +27,7 @@ def _reason(limit: float, floor: float, error: float, coarse: str) -> str:
     return f"cancelling sums in {coarse}" if half else "cancelling sums, a loss near zero, or drift"
 
 
-def gradient_sensitivity(rows: Rows, coarse: str, anchored: bool) -> list[dict[str, float | str]]:
+def gradient_sensitivity(rows: Rows, coarse: str) -> list[dict[str, float | str]]:
     """A relative error adds to the healthy one, and may happen to oppose it, so each figure includes that."""
     found: list[dict[str, float | str]] = []
     judged = np.flatnonzero(rows.of_kind(Kind.GRADIENT) & np.isfinite(rows["limit"]) & (rows["departed"] == 0))
@@ -40,17 +40,11 @@ def gradient_sensitivity(rows: Rows, coarse: str, anchored: bool) -> list[dict[s
         anywhere = np.where(rows["norm"][group] == 0, math.inf, limit + error)
         scale = np.fmin(anywhere, rows["scale_limit"][group] + np.abs(slope))
         typical, typical_scale = (float(np.quantile(each, _QUANTILE, method="higher")) for each in (anywhere, scale))
-        lasting = typical_scale
-        length, needed = policy.WINDOWS[-1]
-        if anchored and EPSILON[coarse] > EPSILON["fp32"] and np.isfinite(rows["scale_limit"][group]).all():
-            spread = needed * float(slope.std()) / math.sqrt(length)
-            least = max(policy.LASTING_SLOPE * EPSILON[coarse], float(np.median(error)), spread)
-            lasting = min(lasting, least + abs(float(np.median(slope))) + spread / 2)
         found.append({
             "tensor": name,
             "any_error": typical,
             "scale_error": typical_scale,
-            "lasting_scale_error": lasting,
+            "lasting_scale_error": typical_scale,
             "worst_step": float(anywhere.max()),
             "note": _reason(typical, float(np.median(rows["floor"][group])), float(np.median(error)), coarse),
         })  # fmt: skip

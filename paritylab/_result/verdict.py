@@ -157,7 +157,7 @@ def _by_floors(log: Log, verdict: Verdict) -> Judged:
     own = [(row, found) for found in findings if (row := rows.at(found.series, found.step)) is not None]
     if own:
         error, limit = error.astype(float), limit.astype(float)
-    for row, found in own:  # a finding may rest on more than its row shows, such as a slope that lasts
+    for row, found in own:  # a finding may rest on more than its row shows, such as a module's output
         error[row], limit[row], departed[row] = found.error, found.limit, True
         margin[row] = np.fmin(margin[row], found.limit / found.error if found.error else math.inf)
     return Judged(error, limit, departed, margin)

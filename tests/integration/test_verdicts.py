@@ -177,11 +177,11 @@ def test_sensitivity_of_identical_runs_and_of_a_gradient_that_is_all_noise():
     assert figures.loc["blocks.0.attention.key.bias"].note.startswith("all noise")
 
 
-def test_a_one_percent_scale_in_bf16_is_found_by_its_persistence():
+def test_a_one_percent_scale_in_bf16_is_found_at_once():
     faulty = plant(SPLIT.replace(precision="bf16"), "scaled-gradient", tensor="fc2.weight", step=12, size=1.01)
     first = compare(REFERENCE, faulty, 32, stop_at_first=True).first
     assert (first.step, first.tensor, first.signature) == (12, "fc2.weight", "constant ratio")
-    assert 12 < first.detected_at < 32
+    assert first.detected_at == 12
 
 
 def test_suggested_tolerance_passes_and_is_tight(healthy):

@@ -57,19 +57,28 @@ if ranks > 1:
     else:
         model = nn.parallel.DistributedDataParallel(model)
 model = torch.compile(model, backend=get("COMPILE")) if get("COMPILE") else model
-optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+optimizer = torch.optim.AdamW(model.parameters(), 0.03 if get("FALLING") else 3e-3)
 scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=HOW == "fp16")
 half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(HOW)
 
 for step in range(int(get("STEPS", 30))):
     tokens = torch.from_numpy(np.random.default_rng(step).integers(32, size=(8, 17))).chunk(ranks)[rank]
+    tokens = torch.arange(17).expand(8, -1) if get("FALLING") else tokens
     optimizer.zero_grad()
     for part in tokens.chunk(PARTS):
         with torch.autocast("cpu", half) if half else contextlib.nullcontext():
             logits = model(part[:, :-1])
         loss = F.cross_entropy(logits.float().flatten(0, 1), part[:, 1:].flatten())
+        if get("LOSS") == "logsumexp":
+            loss = (logits.logsumexp(-1) - logits.gather(-1, part[:, 1:, None])[..., 0]).mean()
         scaler.scale(loss / PARTS).backward()
     if FAULT == "gradient" and step:
         head.weight.grad.mul_(1.001)  # the scaled gradient
+    if FAULT == "late" and step >= 45:
+        for parameter in model.parameters():
+            parameter.grad *= 1.02
+    # It stands for a race: only the check's first run, whose status folder is "0", has it.
+    if FAULT == "race" and step == 1 and get("PARITYLAB_RECORD_STATUS").endswith("/0"):
+        head.weight.grad[0] = 0
     scaler.step(optimizer)
     scaler.update()

@@ -9,7 +9,7 @@ from paritylab._core.formats import EPSILON
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import LOSS, Key, Kind
 from paritylab._judge import policy
-from paritylab._judge.floors import Cancellation, FloorCache, Noise, least_floors, means_the_same
+from paritylab._judge.floors import FloorCache, Noise, least_floors, means_the_same
 from paritylab._judge.rule import judge
 from paritylab._judge.rules.state import undeclared_formats
 from paritylab._judge.state_floors import (
@@ -281,14 +281,3 @@ def test_running_statistics_in_fp16_may_be_off_by_one_rounding_but_not_by_half_a
         gaps = gaps_of([BUFFER], distance=error, norm=1.0, count=4)
         noise = Noise(gaps, half, least_floors(gaps, half, np.array([EPSILON["fp16"]]), 1.0), True)
         assert judge(gaps, noise.floors(confirmed=True), half.policy).departed[0] == departs
-
-
-@pytest.mark.parametrize(
-    ("loss", "errors", "excused"),
-    [(1e-3, [1e-3] * 6, True), (1e-3, [1e-3, *[1e-6] * 5], False), (1.0, [1e-3] * 6, False)],
-)
-def test_a_loss_near_zero_excuses_only_an_error_that_the_gradients_share(loss, errors, excused):
-    keys, history = (LOSS, *(Key(Kind.GRADIENT, name) for name in "abcdef")), Cancellation()
-    assert not history.floors(gaps_of(keys, norm=1.0, distance=1e-3)).any()
-    gaps = gaps_of(keys, norm=np.array([loss, *[1e-3] * 6]), distance=np.array([0, *errors]) * 1e-3)
-    assert (policy.POLICIES["fp32"].margin * history.floors(gaps)[1] > gaps.distance[1]) == excused

@@ -1,4 +1,4 @@
-"""The one rule, the lasting slopes, the settings and blindness, on plain numbers."""
+"""The one rule, the settings and blindness, on plain numbers."""
 
 import ast
 import math
@@ -11,7 +11,7 @@ from helpers import ROOT
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Key, Kind
 from paritylab._judge import policy
-from paritylab._judge.history import Blindness, SlopeHistory
+from paritylab._judge.history import Blindness
 from paritylab._judge.rule import Floors, judge
 from paritylab._judge.rules.state import differing_settings
 
@@ -69,13 +69,6 @@ def test_below_the_ceiling_a_failure_is_only_a_suspect():
     assert [outcome(FP32, error, 1e-7, ceiling=0.1) for error in (1e-7, 0.05, 0.2)] == ["clear", "suspect", "departed"]
 
 
-def test_the_steady_margin_needs_the_same_forward_pass_and_many_elements():
-    error = 0.01 * (BF16.steady_margin + BF16.margin) / 2
-    assert outcome(BF16, error, 0.01, steady=True) == "departed"
-    assert outcome(BF16, error, 0.01) == "clear"
-    assert outcome(BF16, error, 0.01, steady=True, count=policy.MANY_ELEMENTS - 1) == "clear"
-
-
 def test_a_tensor_of_few_elements_has_the_wide_margin_and_no_slope():
     few = policy.FEW_ELEMENTS - 1
     assert [outcome(BF16, 0.06, 0.01, count=count) for count in (few, few + 1)] == ["clear", "departed"]
@@ -106,37 +99,6 @@ def test_a_half_precision_slope_counts_only_beyond_a_few_roundings():
 def test_an_update_that_is_missing_departs_however_impure():
     assert outcome(policy.UPDATES, 3.0, 10.0, slope=-1.0, along=0) == "departed"
     assert outcome(policy.UPDATES, 3.0, 10.0, slope=-0.5, along=0) == "clear"
-
-
-def first_lasting(slopes, bias=0.0):
-    history = SlopeHistory()
-    found = ((step, history.add(step, W, slope, bias, BF16.unit)) for step, slope in enumerate(slopes))
-    return next(((step, lasting) for step, lasting in found if lasting), None)
-
-
-NOISE = np.random.default_rng(0).normal(0, 1e-3, 60)
-
-
-@pytest.mark.parametrize("slope", [0.01, -0.01])
-def test_a_slope_that_lasts_is_dated_back_to_its_onset(slope):
-    detected, lasting = first_lasting(NOISE + slope * (np.arange(60) >= 25))
-    assert lasting.onset == 25 and 25 < detected < 45
-    assert lasting.slope == pytest.approx(slope, rel=0.2) and lasting.limit < abs(slope)
-
-
-@pytest.mark.parametrize(
-    ("slopes", "bias"),
-    [
-        (NOISE * 20, 0),
-        (np.full(60, BF16.unit / 4), 0),
-        (np.full(5, 0.01), 0),
-        (NOISE + (np.arange(60) == 30), 0),
-        (NOISE + 0.01, 0.02),
-    ],
-    ids=["scattered", "below rounding", "too short", "one spike", "within the kernels' bias"],
-)
-def test_slopes_that_prove_nothing(slopes, bias):
-    assert first_lasting(slopes, bias) is None
 
 
 def settings_apart(seen, expected, trained=("w",)):

@@ -149,6 +149,9 @@ class Reruns(Shared):
             loop = loop._replace(streams=self.candidate.all_streams(self.candidate.before.streams))
         if variation.candidates_code:
             loop = LoopState(self.reference.all_streams(loop.streams), self.candidate.before.attributes)
+        if variation.other_masks:
+            seed = self.reference.recipe.seed + 2**31
+            loop = loop._replace(streams={n: RandomStream.seeded(seed + n, self.world.device) for n in loop.streams})
         outcome: tuple[Shards, Facts | None, list[Any]] = {}, None, []
         failed = False
         with self._room_for(copy, kept=not variation.precision and not variation.candidates_code):

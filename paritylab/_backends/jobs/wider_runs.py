@@ -64,7 +64,7 @@ class WiderRuns:
             self._in_fp32(steps)
 
     def _may_cast(self) -> bool:
-        """False if an fp32 candidate has been seen to ask for no half format of its own, so that no cast is left to prove."""
+        """False if the run in fp64 has shown that the candidate has no half cast of its own."""
         in_fp64: Pair | None = vars(self).get("_in_fp64")
         return in_fp64 is None or bool(self._what_was_widened(in_fp64)["half_casts"])
 

@@ -7,12 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from paritylab._core.formats import EPSILON
-from paritylab._core.gaps import Gaps, relative
+from paritylab._core.gaps import Gaps
 from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median
 from paritylab._judge.floors import Noise, standing_alone
-from paritylab._judge.history import Lasting, SlopeHistory
 from paritylab._judge.rule import Floors, Ruling, judge
 from paritylab._judge.terms import Terms
 
@@ -64,20 +63,6 @@ def stale_weights(was_same_forward: bool, same_forward: bool, try_old_weights: C
     return try_old_weights() if was_same_forward and not same_forward else None
 
 
-def lasting_scale(
-    history: SlopeHistory, step: int, ruling: Ruling, cleared: np.ndarray, same_forward: bool, unit: float
-) -> dict[Key, Lasting]:
-    """A slope that is too small for one half-precision step departs if it stays the same over many."""
-    gaps = ruling.gaps
-    watched = cleared & (ruling.floors.noise < policy.ALL_NOISE * gaps.norm) & np.isfinite(ruling.scale_limit)
-    biases = relative(gaps.residual, gaps.norm) * (not same_forward)
-    added = (
-        (gaps.keys[at], history.add(step, gaps.keys[at], gaps.slope[at], biases[at], unit))
-        for at in np.flatnonzero(watched)
-    )
-    return {key: lasting for key, lasting in added if lasting}
-
-
 def needless_overflow(gaps: Gaps, at_larger_scale: Gaps) -> list[Key]:
     """Gradients that overflowed depart if the reference's stay finite even at a larger loss scale."""
     stays_finite = at_larger_scale.reference_finite.all()
@@ -96,11 +81,6 @@ def anchor_missed_state(ruling: Ruling, drift: Gaps, terms: Terms) -> Ruling | N
         column[counts] = getattr(drift.only(gaps.keys_where(counts)), name)
     by_drift = judge(dataclasses.replace(gaps, **columns), ruling.floors, terms.policy)
     return None if by_drift.failed[counts].any() == ruling.failed[counts].any() else by_drift
-
-
-def began_earlier(earlier_error: float, error: float) -> bool:
-    """Whether an error that only the confirming twins cleared at the step before was already the same fault."""
-    return error / policy.ONSET_SPREAD < earlier_error < error * policy.ONSET_SPREAD
 
 
 # Rules about the loss of a script, which may go into backward() in other units than the reference's

@@ -1,0 +1,80 @@
+"""What the upcast mode does to single operators."""
+
+import pytest
+import torch
+from torch import nn
+
+from paritylab._core.upcast import Upcast
+from paritylab._instrument.patches import Patches
+from paritylab._instrument.upcast.mode import UpcastMode
+from paritylab._instrument.upcast.switches import WideSwitches
+
+THIRD = torch.full((4, 4), 1 / 3)
+
+
+@pytest.fixture
+def fp32():
+    mode = UpcastMode(Upcast("fp32", "bf16"))
+    with Patches() as patches:
+        WideSwitches(patches, lambda: mode)
+        with mode:
+            yield mode
+
+
+def test_no_way_of_asking_for_a_half_format_rounds(fp32):
+    with torch.autocast("cpu", torch.bfloat16):
+        product, is_on = THIRD @ torch.eye(4), torch.is_autocast_enabled("cpu")
+    made = torch.tensor(1 / 3, dtype=torch.bfloat16), torch.full((), 1 / 3, dtype=torch.float16)
+    for values in (THIRD.bfloat16(), THIRD.to(torch.half), product, *made):
+        assert values.dtype == torch.float32 and (values == THIRD).all()
+    assert is_on and nn.Linear(2, 2).bfloat16().weight.dtype == torch.float32
+    assert {line.file for line in fp32.half_casts} == {__file__}
+
+
+def test_bytes_from_a_file_keep_their_meaning_and_writes_to_them_are_not_lost(fp32):
+    read = torch.tensor([0x3F80, 0x4000], dtype=torch.int16).view(torch.bfloat16)
+    read.add_(1)
+    assert read.dtype == torch.bfloat16 and (read / 3).tolist() == (torch.tensor([2.0, 3.0]) / 3).tolist()
+    (module := nn.Module()).weight = nn.Parameter(read)
+    assert module.weight.dtype == torch.float32
+
+
+def test_torchscript_and_device_contexts_still_know_the_factories(fp32):
+    def two():
+        return torch.tensor(2.0)
+
+    with pytest.warns(DeprecationWarning), torch.device("meta"):
+        scripted, placed = torch.jit.script(two), torch.tensor(1.0)
+    assert scripted() == 2 and placed.is_meta
+
+
+def test_fp64_draws_the_numbers_of_fp32_and_leaves_half_casts_in_place():
+    def drawn():
+        torch.manual_seed(0)
+        return torch.cat([torch.randn(20), torch.ones(20).float().uniform_(), torch.rand_like(THIRD).flatten()])
+
+    expected = drawn()
+    with UpcastMode(Upcast("fp64", None)):
+        seen, cast = drawn(), THIRD.double().bfloat16().float()
+    assert seen.dtype == cast.dtype == torch.float64 and torch.equal(seen, expected.double())
+    assert torch.equal(cast, THIRD.bfloat16().double())
+
+
+def test_a_grouped_product_and_its_gradients_run_in_fp64():
+    def run():
+        rows, matrices = (torch.randn(*shape, generator=torch.manual_seed(0)) for shape in ((8, 4), (2, 4, 8)))
+        inputs = rows.float().requires_grad_(), matrices.float().requires_grad_()
+        output = nn.functional.grouped_mm(*inputs, offs=torch.tensor([4, 8], dtype=torch.int32))
+        return output, *torch.autograd.grad(output.square().sum(), inputs)
+
+    expected = run()
+    with UpcastMode(Upcast("fp64", None)) as mode:
+        seen = run()
+    assert not mode.obstacles and seen[0].dtype == torch.float64
+    torch.testing.assert_close([each.float() for each in seen], list(expected))
+
+
+def test_an_error_that_no_format_avoids_reaches_the_caller(fp32):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        THIRD @ torch.ones(3, 3)
+    assert not fp32.obstacles
