@@ -198,13 +198,13 @@ class LazyTwins(Twins):
         self._far_steps = self._steps = 0
 
     def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
-        assert anchored.job is not None
-        noise, others = self._noise(anchored, gaps), anchored.job.other_runs
+        assert anchored.other_runs is not None
+        noise, others = self._noise(anchored, gaps), anchored.other_runs
         suspects = lambda: worth_twins(rules.suspects(noise))
         if suspects().any() and (in_half := others.in_half(anchored.step)):
             noise.least = np.maximum(noise.least, upcast.floors_from_half(gaps, in_half))
         # Twins of a job that cannot draw the other side's random numbers would only repeat its own.
-        if not anchored.job.random_advice and suspects().any():
+        if not (anchored.job and anchored.job.random_advice) and suspects().any():
             _log_suspects(anchored.step, noise, suspects())
             self._run_until_settled(anchored, noise, suspects, others)
             if suspects().any():

@@ -235,8 +235,9 @@ class BackwardDiagnosis:
             module = found.module
         recomputed = any(module in trace.recomputed for trace in traces)
         last = found and self.modules.reached_before(found)
-        after_dropout = recomputed and any(last in own.drew_random for own in self.modules.reference)
-        if signature is UNKNOWN and after_dropout and self._as_far_as_other_masks(departed):
+        # A script cannot be rerun with other masks, so there the gradient must depart right at a random module.
+        testable = self.anchored.reruns or any(last in own.drew_random for own in self.modules.reference)
+        if signature is UNKNOWN and recomputed and testable and self._as_far_as_other_masks(departed):
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
             cause = f"The forward pass agrees, but the gradient departs at {module}, which is recomputed with dropout."
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())

@@ -106,7 +106,6 @@ class JobNotes:
     random_advice: str
     """Set if the sides could not draw the same random numbers from the start, so that no error proves a fault."""
     one_substep: bool
-    other_runs: OtherRuns
 
 
 @dataclass(kw_only=True)
@@ -133,6 +132,8 @@ class AnchoredPass:
     """The reference ran on a copy of its state, and should give what the free-running reference gave from that."""
     other_attributes: list[Key] = field(default_factory=list)
     reruns: Experiments | None = None
+    other_runs: OtherRuns | None = None
+    """Takes the place of `reruns` where the sides are jobs."""
     job: JobNotes | None = None
     job_twins: list[list[Trace]] = field(default_factory=list)
     """The module traces of each twin job that has been run for this step."""

@@ -58,9 +58,8 @@ def save(result: Outcome, path: str | os.PathLike[str]) -> None:
             for folder, rows in {"": log.rows, **({_UPCAST: log.upcast.rows} if log.upcast else {})}.items():
                 index = np.column_stack([rows.step, rows.series])
                 archive.writestr(f"{folder}index.i32", index.astype("<i4").tobytes())
-                archive.writestr(
-                    f"{folder}values.f32", rows.values.T.astype("<f4").tobytes()
-                )  # columns compress better
+                by_column = rows.values.T  # which compresses better
+                archive.writestr(f"{folder}values.f32", by_column.astype("<f4").tobytes())
 
     write_whole(path, write)
 

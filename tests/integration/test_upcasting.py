@@ -88,7 +88,7 @@ def test_what_the_upcast_run_found_can_be_inspected_located_reproduced_saved_and
     assert float(seen.difference.norm() / seen.reference.norm()) == pytest.approx(1e-3, rel=0.01)
     assert result.locate().line == too_large.__code__.co_firstlineno + 1
     assert sorted(result.explain()) == ["hooks.after_backward"]
-    assert "paritylab" not in result.write_reproducer(tmp_path).imports
+    assert "upcast to fp32" in result.write_reproducer(tmp_path).output
     result.save(tmp_path / "saved")
     loaded = paritylab.load(tmp_path / "saved")
     assert (loaded.summary, loaded.upcast, loaded.findings) == (result.summary, "fp32", result.findings)
@@ -101,7 +101,8 @@ def test_what_the_upcast_run_found_can_be_inspected_located_reproduced_saved_and
 
 def test_a_sweep_upcasts_each_half_precision_cell():
     swept = paritylab.sweep(mlp(), {"precision": ["fp32", "bf16"]}, 2, candidate=slightly_scaled(mlp()), progress=False)
-    assert [(cell.verdict, cell.result.upcast) for cell in swept.cells] == [("diverged", None), ("diverged", "fp32")]
+    assert [where(cell.result) for cell in swept.cells] == [(1, "gradient", "fc2.weight")] * 2
+    assert [cell.result.first.upcast for cell in swept.cells] == [False, True]
 
 
 class Activation(nn.Module):
@@ -112,6 +113,8 @@ class Activation(nn.Module):
     def forward(self, x):
         if self.mistake == "cast":
             x = x.half().float()
+        if self.mistake == "slightly steep":
+            x = x * 1.001
         if self.mistake == "bf16 kernel" and x.dtype == torch.bfloat16:
             x = x.clamp(max=0.3)
         return functional.gelu(x)
@@ -131,6 +134,15 @@ def test_a_path_that_only_bf16_takes_is_found_in_the_run_as_it_is():
     result = paritylab.compare(with_activation(precision="bf16"), with_activation("bf16 kernel", precision="bf16"), 2)
     assert where(result) == (0, "forward", "1") and not result.first.upcast
     assert "in the runs as they are" in result.summary and "only half precision takes" in result.first.cause
+
+
+def test_the_reproducer_of_a_small_fault_in_a_bf16_module_needs_only_torch(tmp_path):
+    sides = [with_activation(mistake, precision="bf16") for mistake in (None, "slightly steep")]
+    result = paritylab.compare(*sides, 2)
+    assert where(result) == (0, "forward", "1") and result.first.upcast
+    reproducer = result.write_reproducer(tmp_path, standalone=True)
+    assert reproducer.imports == ("torch",)
+    assert subprocess.run([sys.executable, reproducer.path], capture_output=True).returncode == 1
 
 
 def test_a_stray_cast_is_proved_and_located():
@@ -219,7 +231,7 @@ def test_a_fallen_loss_excuses_another_formula_but_no_scale():
     fallen = {"FALLING": 1, "STEPS": 60}
     healthy = paritylab.compare(job(**fallen), job(**fallen, LOSS="logsumexp"), 50)
     assert (healthy.verdict, healthy.upcast) == ("rounding", "fp64"), healthy
-    assert healthy.losses.candidate.iloc[45] < 1e-3
+    assert healthy.losses.candidate.iloc[45] < healthy.losses.candidate.iloc[0] / 500
     assert where(paritylab.compare(job(**fallen), job(**fallen, PARTS=2, FAULT="late"), 50))[:2] == (45, "gradient")
 
 

@@ -75,6 +75,12 @@ class FakeSide:
         return []
 
 
+class NoOtherRuns:
+    """As if no job could run in another format."""
+
+    in_half = upcast_finds_fault = in_fp64 = repeated = lambda self, step: None
+
+
 @dataclasses.dataclass
 class FakeBackend:
     cheap_reruns: bool
@@ -95,7 +101,8 @@ class FakeBackend:
         step, candidate, reference = context.step, context.candidate, self.reference.backward(context.step)
         gaps = self.meter(candidate, reference, context.has_all(list(reference.layout)))
         sides = {"candidate": candidate, "reference": reference, "origin": snapshot(weights(step))}
-        return AnchoredPass(step=step, terms=context.terms, gaps=gaps, same_bits=not gaps.peak.any(), **sides)
+        sides |= {"same_bits": not gaps.peak.any(), "other_runs": NoOtherRuns()}
+        return AnchoredPass(step=step, terms=context.terms, gaps=gaps, **sides)
 
     def twin(self, anchored, variation):
         self.calls.append("twin")

@@ -124,5 +124,5 @@ def test_unanchored_only_an_error_at_its_floor_is_rounding(key):
 
 def test_only_a_half_precision_verdict_states_its_reach():
     half = outcome(1e-3, coarsest_format="bf16", judged={"error": 0.005, "floor": 0.005, "limit": 0.02})
-    assert "A fault of 2.5% in a typical gradient would have shown; fp32 sees smaller ones." in half.summary
+    assert "A fault of 2.5% in a typical gradient would have shown." in half.summary
     assert "A fault of" not in outcome(1e-6).summary

@@ -206,6 +206,7 @@ class JobBackend(AnchoredTapes):
             previous=self._previous and self._previous.sketched_on_demand(),
             clipping=clipping,
             reference_overflowed=overflowed(reference.facts.may_overflow, gaps.reference_finite, gaps),
+            other_runs=self._other_runs,
             job=JobNotes(
                 headers=(self._sides[0].headers, self._sides[1].headers),
                 earlier_rows=self._earlier_rows,
@@ -213,7 +214,6 @@ class JobBackend(AnchoredTapes):
                 was_equal=self._was_equal,
                 other_streams=draws_other_numbers(*self._sides),
                 random_advice=self._random_advice,
-                other_runs=self._other_runs,
                 one_substep=len(follower.substeps(step)) == 1,
             ),
         )

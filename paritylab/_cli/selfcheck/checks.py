@@ -26,8 +26,8 @@ from paritylab.recipe import Hooks, Recipe, Resume
 STEPS = 4
 FAULTY_STEP = 2
 _HUNG_SECONDS = 120
-# Small faults, yet several times what rounding in that format could hide.
-_SCALES = {"fp32": 1.01, "tf32": 1.1, "fp16": 1.1, "bf16": 1.5}
+_FORMATS = ("fp32", "tf32", "fp16", "bf16")
+_SCALE = 1.001  # The rounding of the three narrow formats hides this, so only the upcast run can find it.
 _FIRST_WITH_TF32 = (8, 0)
 _PRINTED_LINES = 10
 
@@ -65,9 +65,8 @@ def _planted(words: str, kind: str, phase: str, tensor: str, size: float) -> _Pl
     return _Planting(Fault(words, Place(FAULTY_STEP, phase, tensor)), into)
 
 
-def _scaled(tensor: str, precision: str = "fp32") -> _Planting:
-    size = _SCALES[precision]
-    return _planted(f"gradient {size - 1:.0%} too large", "scaled-gradient", "gradient", tensor, size)
+def _scaled(tensor: str) -> _Planting:
+    return _planted(f"gradient {_SCALE - 1:.1%} too large", "scaled-gradient", "gradient", tensor, _SCALE)
 
 
 def _lost_on_loading(tensor: str, key: str) -> _Planting:
@@ -129,9 +128,8 @@ def _kernels() -> Iterator[Check]:
         ("attention", _transformer(), "blocks.0.attention.value.weight", engines.FSDP2()),
         ("convolution", convnet(batchnorm=False, size=8), "block2.conv.weight", engines.DDP()),
     ]:
-        for precision in _SCALES:
-            fault = _scaled(tensor, precision)
-            yield from _pair(f"{name}, {precision}", reference, fault, engine=engine, precision=precision)
+        for precision in _FORMATS:
+            yield from _pair(f"{name}, {precision}", reference, _scaled(tensor), engine=engine, precision=precision)
     # Long enough for fused attention to split its backward pass over blocks of keys.
     repeated = gpt(layers=1, width=32, rows=1, context=512)
     yield Check("attention, run twice", functools.partial(_compared, repeated, repeated), same_bits=True)
@@ -141,7 +139,7 @@ def _dropout() -> Iterator[Check]:
     reference, tensor = _transformer(dropout=0.1), "blocks.0.fc1.weight"
     changes = {"engine": engines.FSDP2(), "checkpoint": "blocks.*"}
     yield from _pair("dropout, recomputed", reference.replace(engine=engines.DDP()), _scaled(tensor), **changes)
-    yield from _pair("dropout, bf16", reference, _scaled(tensor, "bf16"), precision="bf16")
+    yield from _pair("dropout, bf16", reference, _scaled(tensor), precision="bf16")
 
 
 def _resume() -> Iterator[Check]:
