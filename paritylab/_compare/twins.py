@@ -139,7 +139,7 @@ class EagerTwins(Twins):
             indices = range(terms.candidate.total_microbatches)
             noise.allow_for_microbatches([self._microbatch_norms(anchored, noise.gaps, index) for index in indices])
         other_code = anchored.reruns and anchored.reruns.other_code and suspects().any()
-        own_code = other_code and self._agree_in_fp64(anchored, noise.gaps.only(noise.gaps.keys_where(suspects())))
+        own_code = other_code and self._agree_in_fp64(anchored, noise, suspects())
         # Code may take another path in half precision, which fp64 has not tried. There only its own noise counts.
         base = anchored.rerun(Variation(candidates_code=True)) if own_code and terms.half_compute else None
         own_code = own_code and (base is not None or not terms.half_compute)
@@ -161,7 +161,9 @@ class EagerTwins(Twins):
             found[reached] = gaps.norm * gaps.reference_finite
         return found
 
-    def _agree_in_fp64(self, anchored: AnchoredPass, suspects: Gaps) -> bool:
+    def _agree_in_fp64(self, anchored: AnchoredPass, noise: Noise, failing: np.ndarray) -> bool:
+        suspects = noise.gaps.only(noise.gaps.keys_where(failing))
+
         def in_fp64(candidates_code: bool) -> Snapshot | None:
             rerun = anchored.rerun(Variation(precision="fp64", upcast=True, candidates_code=candidates_code))
             return rerun and sketched(rerun, (Kind.LOSS, Kind.GRADIENT, Kind.BUFFER))
@@ -170,7 +172,13 @@ class EagerTwins(Twins):
             return False
         has_all = all(key in reference and key in candidate for key in suspects.keys)
         gaps = self._state.meter(candidate, reference, suspects.keys) if has_all else None
-        return gaps is not None and bool(upcast.vanished(suspects, gaps).all())
+        if gaps is None or not upcast.vanished(suspects, gaps).all():
+            return False
+        if noise.terms.half_compute or not rules.beyond_any_twin(noise, failing, anchored.forward_rules_out_choices):
+            return True
+        # So large an error is rounding only if fp64 has tried the very code that gave it.
+        in_fp32 = anchored.rerun(Variation(upcast=True, candidates_code=True))
+        return in_fp32 is None or in_fp32.facts.call_sites == candidate.facts.call_sites
 
 
 def _lazy_variations(terms: Terms, same_forward: bool) -> Iterator[tuple[Variation, float]]:
@@ -235,15 +243,16 @@ class LazyTwins(Twins):
             return others.upcast_finds_fault(anchored.step) or rules.beyond_any_twin(noise, suspects, False)
         if len(noise.twins) < policy.ORDINARY_TWINS and rules.near_their_limits(noise, suspects):
             return False
-        first = next(anchored.modules.departures("outputs", anchored.job_twins), None)
-        is_plain = rules.beyond_any_twin(noise, suspects, bool(first and first.widespread))
+        is_plain = rules.beyond_any_twin(noise, suspects, anchored.forward_rules_out_choices)
         # A half-precision pair has run twice already, so a plain fault is not confirmed a second time.
         if is_plain and others.in_half(anchored.step):
             return True
-        return self._settle_in_fp64(anchored, noise, suspects, others) or is_plain
+        return self._settle_in_fp64(anchored, noise, suspects, others, is_plain) or is_plain
 
-    def _settle_in_fp64(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray, others: OtherRuns) -> bool:
-        """An error that stays in fp64 is a fault. One that vanishes is rounding, unless the candidate has a race."""
+    def _settle_in_fp64(
+        self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray, others: OtherRuns, is_large: bool
+    ) -> bool:
+        """An error that stays in fp64 is a fault. One that vanishes is rounding, a race, or a path for fp32 alone."""
         gaps = noise.gaps
         if (in_fp64 := others.in_fp64(anchored.step)) is None:
             return False
@@ -254,7 +263,7 @@ class LazyTwins(Twins):
             return False
         apart = self._state.meter(*again, keys).distance
         anchored.does_not_repeat = rules.rerun_differs(apart.sum(), gaps.distance[vanished].sum())
-        if not anchored.does_not_repeat:
+        if not (anchored.does_not_repeat or (is_large and others.other_path_in_fp64(anchored.step))):
             noise.least = np.maximum(noise.least, np.where(vanished, gaps.distance, 0))
         return True
 

@@ -34,7 +34,7 @@ class Variation:
     precision: str | None = None
     """The format to compute in, in place of the declared one."""
     upcast: bool = False
-    """With the precision "fp64": also widen what the code itself casts to fp32, as norms and losses do."""
+    """Note the `call_sites`. With the precision "fp64", also widen what the code casts to fp32, as norms do."""
     microbatches: tuple[int, ...] | None = None
     """Run only these of the candidate's microbatches, with its loss weights and random streams."""
     stale: str | None = None
@@ -85,6 +85,9 @@ class OtherRuns(Protocol):
 
     def in_fp64(self, step: int) -> Gaps | None:
         """The errors with both jobs upcast to fp64. None if they cannot be."""
+
+    def other_path_in_fp64(self, step: int) -> bool:
+        """Whether the candidate's code runs its operators from other places in fp64 than in fp32."""
 
     def repeated(self, step: int) -> tuple[Snapshot, Snapshot] | None:
         """Sketches of the candidate's backward pass in a second run from the same state, and in its first run."""
@@ -171,6 +174,14 @@ class AnchoredPass:
     def same_forward(self) -> bool:
         """Whether every module's output agrees. A job traces only the first sub-step, which says nothing of others."""
         return (not self.job or self.job.one_substep) and self.modules.same_forward
+
+    @property
+    def forward_rules_out_choices(self) -> bool:
+        """A changed choice moves some module's output, and the first one that it moves only at a few positions."""
+        if self.same_forward and not any(self.modules.output_errors().values()):
+            return True
+        first = next(self.modules.departures("outputs", self.twin_traces), None)
+        return bool(first and first.widespread)
 
     @functools.cached_property
     def same_loss_units(self) -> bool:

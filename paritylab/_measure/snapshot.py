@@ -47,12 +47,14 @@ class Facts:
     other_optimizers: frozenset[str] = frozenset()
     """The classes of further optimizers, which have updated tensors that are not compared."""
     metrics: dict[str, float] = field(default_factory=dict)
+    call_sites: frozenset[int] = frozenset()
+    """Digests of the places in the user's code that ran an operator. Only some reruns note them."""
 
     def absorb(self, other: "Facts") -> None:
         """Merge in the facts of a higher rank."""
         self.settings = other.settings | self.settings
         self.loss = self.loss if other.loss is None else (self.loss or 0.0) + other.loss
-        for name in ("number_entries", "skipped", "used_random", "other_optimizers"):
+        for name in ("number_entries", "skipped", "used_random", "other_optimizers", "call_sites"):
             setattr(self, name, getattr(self, name) | getattr(other, name))
 
 

@@ -88,7 +88,7 @@ def test_what_the_upcast_run_found_can_be_inspected_located_reproduced_saved_and
     assert float(seen.difference.norm() / seen.reference.norm()) == pytest.approx(1e-3, rel=0.01)
     assert result.locate().line == too_large.__code__.co_firstlineno + 1
     assert sorted(result.explain()) == ["hooks.after_backward"]
-    assert "upcast to fp32" in result.write_reproducer(tmp_path).output
+    assert "1.001 times" in result.write_reproducer(tmp_path).output
     result.save(tmp_path / "saved")
     loaded = paritylab.load(tmp_path / "saved")
     assert (loaded.summary, loaded.upcast, loaded.findings) == (result.summary, "fp32", result.findings)
@@ -114,9 +114,9 @@ class Activation(nn.Module):
         if self.mistake == "cast":
             x = x.half().float()
         if self.mistake == "slightly steep":
-            x = x * 1.001
-        if self.mistake == "bf16 kernel" and x.dtype == torch.bfloat16:
-            x = x.clamp(max=0.3)
+            x = x * 1.003
+        if (self.mistake, x.dtype) in (("bf16 kernel", torch.bfloat16), ("fp32 kernel", torch.float32)):
+            x = x.clamp(max=0.3) if x.dtype == torch.bfloat16 else x + 0.01 * x.abs()
         return functional.gelu(x)
 
 
@@ -134,6 +134,10 @@ def test_a_path_that_only_bf16_takes_is_found_in_the_run_as_it_is():
     result = paritylab.compare(with_activation(precision="bf16"), with_activation("bf16 kernel", precision="bf16"), 2)
     assert where(result) == (0, "forward", "1") and not result.first.upcast
     assert "in the runs as they are" in result.summary and "only half precision takes" in result.first.cause
+
+
+def test_a_path_that_only_fp32_takes_is_not_cleared_in_fp64():
+    assert where(paritylab.compare(with_activation(), with_activation("fp32 kernel"), 2)) == (0, "forward", "1")
 
 
 def test_the_reproducer_of_a_small_fault_in_a_bf16_module_needs_only_torch(tmp_path):
@@ -220,6 +224,12 @@ def test_an_fp32_fault_stays_in_fp64_and_a_stray_cast_is_proved():
     result = paritylab.compare(job(), job(FAULT="cast"), 3)
     assert (where(result)[0], result.first.signature) == (1, "lost precision")
     assert result.locate().line == line_of("the stray cast")
+
+
+def test_a_large_error_that_vanishes_in_fp64_is_cleared_only_if_the_same_code_ran():
+    assert where(paritylab.compare(job(), job(FAULT="fp32 only"), 3))[:2] == (1, "forward")
+    healthy = paritylab.compare(job(OFFSET=300), job(OFFSET=300, NORM="one pass"), 3)
+    assert (healthy.verdict, healthy.upcast) == ("rounding", "fp64"), healthy
 
 
 def test_a_race_that_does_not_recur_in_fp64_is_not_cleared():

@@ -30,7 +30,13 @@ class Model(nn.Module):
         self.query, self.key, self.value, self.up, self.head = (nn.Linear(32, 32) for _ in range(5))
 
     def forward(self, tokens):
-        x = self.norm(self.embed(tokens))
+        x = self.embed(tokens) + float(get("OFFSET", 0))
+        if get("NORM") == "one pass":  # the same maths, but its variance cancels when the mean is large
+            mean = x.mean(-1, keepdim=True)
+            x = (x - mean) / (x.square().mean(-1, keepdim=True) - mean.square() + 1e-5).sqrt()
+            x = x * self.norm.weight + self.norm.bias
+        else:
+            x = self.norm(x)
         x = x + F.scaled_dot_product_attention(self.query(x), self.key(x), self.value(x), is_causal=True)
         x = getattr(F, get("ACTIVATION", "gelu"))(self.up(x))
         if get("KERNEL") == "operator":
@@ -40,6 +46,8 @@ class Model(nn.Module):
             x = x + 0.004 * x.abs()  # the small fault
         if FAULT == "half only" and step and x.dtype == torch.bfloat16:
             x = x.clamp(max=0.5)
+        if FAULT == "fp32 only" and step and x.dtype == torch.float32:
+            x = x.clamp(max=1.0)
         if FAULT == "cast" and step:
             x = x.to(torch.bfloat16).float()  # the stray cast
         return self.head(x)

@@ -78,7 +78,7 @@ class FakeSide:
 class NoOtherRuns:
     """As if no job could run in another format."""
 
-    in_half = upcast_finds_fault = in_fp64 = repeated = lambda self, step: None
+    in_half = upcast_finds_fault = in_fp64 = lambda *_: None
 
 
 @dataclasses.dataclass

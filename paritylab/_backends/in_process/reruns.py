@@ -287,10 +287,12 @@ class Reruns(Shared):
             declared = coarsest(*(() if self.world.upcast else (precision, weights)), self.reference.declared.compute)
             mode: Any = _RefusingCoarser(declared) if watched else contextlib.nullcontext()
             if variation.upcast:  # a stray half cast stays, so that its error does not vanish
-                mode = UpcastMode(Upcast("fp64", "bf16" if self.world.upcast else None))
+                half = "bf16" if self.world.upcast and variation.precision else None
+                mode = UpcastMode(Upcast(variation.precision or "fp32", half))
             with mode:
                 usable = tracer if tracer and tracer.usable else None
                 facts = trainer.backward(step, microbatches, precision, scale, usable)
+            facts.call_sites = frozenset(mode.call_sites if variation.upcast else ())
             _scale_gradients(trainer, late / scale)
             trainer.finish_backward(step)
             if self._clips:

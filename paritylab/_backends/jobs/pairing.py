@@ -175,13 +175,17 @@ class Pairing:
     def _how(self) -> str:
         return f", upcast to {self.upcast.to}" if self.upcast else ""
 
-    def again(self, upcast: Upcast, like: Pair, steps: int) -> tuple["Pairing", Pair]:
-        """Run both sides upcast. Seeds, dropout and the first step stay as `pair` has settled them for `like`."""
+    def upcast_to(self, upcast: Upcast) -> "Pairing":
+        """Seeds, dropout and the first step stay as `pair` has settled them."""
         other = copy.copy(self)
         other.given, other.upcast, other.dropout_finding = upcast_sides(self.given, upcast), upcast, None
-        return other, other._attempt(steps, anchored=bool(like.other.leader))._replace(
-            resumed=like.resumed, steps=steps
-        )
+        return other
+
+    def again(self, upcast: Upcast, like: Pair, steps: int) -> tuple["Pairing", Pair]:
+        """Run both sides upcast, in the way in which they ran for `like`."""
+        other = self.upcast_to(upcast)
+        pair = other._attempt(steps, anchored=bool(like.other.leader))
+        return other, pair._replace(resumed=like.resumed, steps=steps)
 
     def free_run(self, side: str, steps: int) -> tuple[TapedSide, RunRecord | None]:
         if isinstance(given := self.given[side], Tape):

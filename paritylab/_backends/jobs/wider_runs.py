@@ -129,6 +129,21 @@ class WiderRuns:
         may_run = self._jobs.settings.upcast and self._terms.compute == "fp32"
         return AnchoredTapes(*pair.aligned()).backward_gaps(step) if may_run and (pair := self._in_fp64) else None
 
+    @functools.cached_property
+    def _noting_call_sites(self) -> Tape | None:
+        """The candidate in fp32 once more. Its first run was only read, and so has not noted them."""
+        try:
+            return self._pairing.upcast_to(Upcast("fp32", None)).free_run("candidate", self._pair.steps)[0].tape
+        except ParityError as error:
+            logger.info("The candidate's path in fp32 could not be followed: %s", error)
+            return None
+
+    def other_path_in_fp64(self, step: int) -> bool:
+        assert self._in_fp64 is not None
+        number, tapes = step - self._candidate.first_step, (self._noting_call_sites, self._in_fp64.aligned()[0].tape)
+        last = [tape.substep(tape.substeps_of(number)[-1]) for tape in tapes if tape and tape.steps > number]
+        return len({tuple(rank["call_sites"] for rank in substep.headers) for substep in last}) > 1
+
     def repeated(self, step: int) -> tuple[Snapshot, Snapshot] | None:
         if not (again := self._repeats and self._repeats.at(step, Rounding(seed=0))):
             return None

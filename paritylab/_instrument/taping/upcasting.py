@@ -27,6 +27,8 @@ class Upcasting(Action):
     def before_model(self, module: nn.Module, with_gradients: bool) -> None:
         if module not in self._job.called:  # a model that was unpickled whole has registered no parameter
             self._mode.widen_module(module)
+        if not self._job.called:
+            self._mode.call_sites.clear()  # loading a model takes another path for each format
         torch.set_float32_matmul_precision("highest")
         set_tf32(False)
 
@@ -37,4 +39,9 @@ class Upcasting(Action):
         return forward(module, *args, **kwargs)
 
     def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
-        return {"half_casts": list(self._mode.half_casts), "obstacles": self._switches.obstacles(self._mode)}
+        mode = self._mode
+        return {
+            "half_casts": list(mode.half_casts),
+            "obstacles": self._switches.obstacles(mode),
+            "call_sites": sum(mode.call_sites),
+        }

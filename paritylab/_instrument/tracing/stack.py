@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import zlib
 from enum import Enum, auto
 from pathlib import Path
 from types import CodeType, FrameType
@@ -89,6 +90,15 @@ def origin(frame: FrameType | None) -> Origin:
             function, applied_at = frame.f_locals["cls"], len(lines)
         frame = frame.f_back
     return Origin(tuple(lines), handler, function, tuple(lines[applied_at:]), first is _Code.USER, by_wrapper)
+
+
+def call_site(frame: FrameType | None) -> int:
+    """A digest of the user's innermost call. It tells two calls on one line apart, and is equal across processes."""
+    while frame and (kind := _kind(frame.f_code)) is not _Code.END:
+        if kind is _Code.USER:
+            return zlib.crc32(f"{frame.f_code.co_qualname} {frame.f_lineno} {frame.f_lasti}".encode())
+        frame = frame.f_back
+    return 0
 
 
 def handled_call(handler: FrameType) -> tuple[Any, Any, Any]:

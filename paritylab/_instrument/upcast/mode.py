@@ -17,11 +17,13 @@ from paritylab._core.options import DTYPES
 from paritylab._core.site import Line
 from paritylab._core.torch_private import CAST, GROUPED_PRODUCT, TorchDispatchMode, written_arguments
 from paritylab._core.upcast import PASSES, UPDATE, Obstacle, Upcast
-from paritylab._instrument.tracing.stack import origin
+from paritylab._instrument.tracing.stack import call_site, origin
 
 HALF = frozenset({torch.bfloat16, torch.float16})
 _DRAWS = {"bernoulli", "exponential", "multinomial", "normal", "rand", "rand_like", "randn", "randn_like", "uniform"}
 """Operators that draw other numbers in fp64 than in fp32 from the same seed."""
+_COPIES = {"_to_copy", "_unsafe_view", "clone"}
+"""Whether these run at all depends on a tensor's format and layout."""
 _BIT_CAST = Obstacle(UPDATE, "the job builds numbers from their bits, as stochastic rounding does")
 Casts = dict[torch.dtype, torch.dtype]
 
@@ -80,6 +82,9 @@ class UpcastMode(TorchDispatchMode):
         self.half_casts: dict[Line, None] = {}
         """The user's lines that have asked for a half format, in order."""
         self.obstacles: dict[Obstacle, None] = {}
+        self.call_sites: set[int] = set()
+        """Where operators were called. They show whether code takes another path in fp64 than in fp32."""
+        self._notes_call_sites = upcast.to == "fp64" or not upcast.half
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -111,6 +116,8 @@ class UpcastMode(TorchDispatchMode):
             if name == "view" and args[1] == self.wide and args[0].dtype == torch.int32:
                 self.obstacles[_BIT_CAST] = None
             return operator(*args, **kwargs)
+        if self._notes_call_sites and name not in _COPIES:
+            self.call_sites.add(call_site(sys._getframe()))
         if any(map(_unwraps, types)) and kwargs.get("dtype") not in self.casts:
             return NotImplemented  # a DTensor unwraps itself first, and its plain tensors come back here
         targets = [t for at, keyword in written for t in _tensors(args[at] if at < len(args) else kwargs.get(keyword))]

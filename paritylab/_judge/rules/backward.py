@@ -130,12 +130,12 @@ def near_their_limits(noise: Noise, suspects: np.ndarray) -> bool:
     return bool((noise.gaps.distance < noise.terms.policy.margin * ruling.tightest)[suspects].all())
 
 
-def beyond_any_twin(noise: Noise, suspects: np.ndarray, forward_departs: bool) -> bool:
-    """Whether a suspect is so plainly no rounding that further runs of a script would be wasted.
+def beyond_any_twin(noise: Noise, suspects: np.ndarray, no_choice_seen: bool) -> bool:
+    """Whether a suspect is so plainly no rounding that more twins of the reference would be wasted.
 
     In fp32 only a loss near zero or a changed choice makes rounding so large. A changed choice is ruled out if the
-    model makes none, or the error is a pure scale, or is in one gradient alone, or the `forward_departs` at most
-    positions. In half precision a few outliers can make noise look like a scale, so that takes more twins.
+    model makes none, or the error is a pure scale, or is in one gradient alone, or if the module outputs show
+    none. In half precision a few outliers can make noise look like a scale, so that takes more twins.
     """
     gaps, rules = noise.gaps, noise.terms.policy
     by_scale = judge(gaps, noise.floors(confirmed=True), rules).by_scale
@@ -143,9 +143,7 @@ def beyond_any_twin(noise: Noise, suspects: np.ndarray, forward_departs: bool) -
         return len(noise.twins) >= 2 * policy.ORDINARY_TWINS and bool((suspects & by_scale).any())
     large = suspects & (gaps.error * min(gaps.norm[gaps.are(Kind.LOSS)].sum(), 1) > policy.BEYOND_FP32)
     return bool(
-        (
-            large & (noise.terms.smooth | forward_departs | by_scale | standing_alone(gaps, gaps, policy.LONE_ERROR))
-        ).any()
+        (large & (noise.terms.smooth | no_choice_seen | by_scale | standing_alone(gaps, gaps, policy.LONE_ERROR))).any()
     )
 
 
