@@ -1,5 +1,8 @@
 """What the upcast mode does to single operators."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -37,6 +40,21 @@ def test_bytes_from_a_file_keep_their_meaning_and_writes_to_them_are_not_lost(fp
     assert read.dtype == torch.bfloat16 and (read / 3).tolist() == (torch.tensor([2.0, 3.0]) / 3).tolist()
     (module := nn.Module()).weight = nn.Parameter(read)
     assert module.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(("dtype", "upcast"), [(torch.bfloat16, ("fp32", "bf16")), (torch.float32, ("fp64", None))])
+def test_tensors_that_are_rebuilt_from_a_storage_keep_their_values(dtype, upcast, tmp_path):
+    saved = torch.randn(3, 5).to(dtype)
+    torch.save(saved, tmp_path / "zip")
+    torch.save(saved, tmp_path / "legacy", _use_new_zipfile_serialization=False)
+    mode = UpcastMode(Upcast(*upcast))
+    with Patches() as patches:
+        WideSwitches(patches, lambda: mode)
+        with mode:
+            rebuilt = [torch.load(tmp_path / name) for name in ("zip", "legacy")]
+            rebuilt += [torch.load(tmp_path / "zip", mmap=True), pickle.loads(pickle.dumps(saved))]
+            rebuilt += [copy.deepcopy(saved), saved.new(saved.untyped_storage()).view(3, 5)]  # as a collate_fn does
+    assert [each.tolist() for each in rebuilt] == [saved.tolist()] * 6
 
 
 def test_torchscript_and_device_contexts_still_know_the_factories(fp32):

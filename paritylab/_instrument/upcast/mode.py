@@ -6,6 +6,7 @@ narrow until an operator uses it.
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,7 @@ class UpcastMode(TorchDispatchMode):
         self.obstacles: dict[Obstacle, None] = {}
         self.call_sites: set[int] = set()
         """Where operators were called. They show whether code takes another path in fp64 than in fp32."""
+        self._last_empty: tuple[Callable[[], Tensor | None], torch.dtype] = lambda: None, self.wide
         self._notes_call_sites = upcast.to == "fp64" or not upcast.half
 
     @classmethod
@@ -112,6 +114,8 @@ class UpcastMode(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator is CAST and kwargs.get("dtype") in HALF and args[0].dtype not in HALF:
             self.note_half_cast()
+        if name == "set_" and len(args) > 1 and not isinstance(args[1], Tensor):
+            self._restore_dtype(args[0])
         if written is None:
             if name == "view" and args[1] == self.wide and args[0].dtype == torch.int32:
                 self.obstacles[_BIT_CAST] = None
@@ -123,6 +127,8 @@ class UpcastMode(TorchDispatchMode):
         targets = [t for at, keyword in written for t in _tensors(args[at] if at < len(args) else kwargs.get(keyword))]
         if any(target.dtype in self.casts for target in targets):  # a wider copy would lose what is written
             return operator(*args, **kwargs)
+        if name in ("empty", "new_empty"):
+            return self._empty(operator, args, kwargs)
         args, kwargs = self.widened(list(args)), {keyword: self.widened(each) for keyword, each in kwargs.items()}
         if name == GROUPED_PRODUCT:
             return _grouped_product(*args, **kwargs)
@@ -134,6 +140,20 @@ class UpcastMode(TorchDispatchMode):
             return operator(*args, **kwargs)
         except Exception as refusal:
             return self._after_refusal(refusal, operator, args, kwargs, targets)
+
+    def _empty(self, operator: Any, args: Any, kwargs: Any) -> Tensor:
+        asked = kwargs.get("dtype") or (args[0].dtype if isinstance(args[0], Tensor) else torch.get_default_dtype())
+        if isinstance(args[0], Tensor) and not args[1] and not kwargs.get("dtype"):
+            return operator(*args, **kwargs)  # deepcopy checks the dtype of this one before it sets a storage
+        output = operator(*args, **kwargs | {"dtype": self.widened(asked)})
+        self._last_empty = weakref.ref(output), asked
+        return output
+
+    def _restore_dtype(self, tensor: Tensor) -> None:
+        """torch.load and DataLoader workers point a new empty tensor at bytes of the format asked for."""
+        made, asked = self._last_empty
+        if made() is tensor and asked != tensor.dtype:
+            tensor.data = tensor.new_empty(0, dtype=asked)
 
     def _after_refusal(self, refusal: Exception, operator: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
         """Run this one operator in a narrower format, so that the rest of the run can stay wide."""

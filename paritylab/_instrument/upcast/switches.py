@@ -66,7 +66,8 @@ class WideSwitches:
         original(mode.widened(dtype) if (mode := self._mode()) else dtype)
 
     def _literal(self, original: Handler, /, *args: Any, **kwargs: Any) -> Any:
-        if (mode := self._mode()) and "dtype" in kwargs:
+        holds_a_storage_next = args and isinstance(args[0], list) and not args[0]
+        if (mode := self._mode()) and "dtype" in kwargs and not holds_a_storage_next:
             kwargs["dtype"] = mode.widened(kwargs["dtype"])
         return original(*args, **kwargs)
 
