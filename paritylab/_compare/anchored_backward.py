@@ -37,6 +37,8 @@ class BackwardComparator:
         is_attribute = ruling.gaps.are(Kind.ATTRIBUTE)
         if anchored.gaps.first_rank_only.any():
             state.remarks.unchecked.append("Buffers that each rank keeps for itself were compared on the first only.")
+        if anchored.terms.policy.half:
+            state.remarks.other_inputs += anchored.unlike_inputs
         if anchored.job and anchored.job.random_advice and ruling.failed.any() and not anchored.other_input:
             state.give_up(Reason.OTHER_RANDOM_NUMBERS(advice=anchored.job.random_advice))
         if state.over or (context.reference and context.identical):  # equal bits are no fault, whatever the floors

@@ -39,6 +39,7 @@ class Twins:
         """Whether the forward passes agreed when floors were last measured."""
         self.ran = False
         """Whether the last floors came from twins of that very step."""
+        self._told_less_accurate = False
 
     def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
         raise NotImplementedError
@@ -70,6 +71,15 @@ class Twins:
         distance, slope = own.norm * own.are(Kind.GRADIENT), -1.0 * own.are(Kind.GRADIENT)
         distance[reached], slope[reached] = np.nan_to_num(gaps.distance, posinf=0), gaps.slope
         return Gaps.of(own.keys, distance=distance, slope=slope, norm=own.norm, count=own.count)
+
+    def _note_less_accurate(self, anchored: AnchoredPass, cleared: Gaps) -> None:
+        anchored.less_accurate = True
+        if not self._told_less_accurate:
+            self._told_less_accurate, worst = True, int(np.argmax(cleared.distance))
+            self._state.remarks.notes.append(
+                f"At step {anchored.step}, {cleared.keys[worst].label} is off by {cleared.error[worst]:.2g} in fp32 "
+                "and agrees in fp64. The two sides do the same maths, but one of them far less accurately."
+            )
 
     def _note_failures(self, step: int, noise: Noise) -> None:
         if failure := self._backend.twin_failure:
@@ -108,7 +118,10 @@ class EagerTwins(Twins):
             _log_suspects(step, noise, suspects())
             noise.same_forward = anchored.same_forward
             self._run_confirming(anchored, noise, suspects, may_shuffle)
-        self._cache.store(step, noise)
+        if anchored.less_accurate:  # floors so high would hide a fault at later steps, which fp64 still shows
+            self._cache = FloorCache()
+        else:
+            self._cache.store(step, noise)
         self.same_forward = noise.same_forward
         return noise.floors(confirmed=True)
 
@@ -178,7 +191,9 @@ class EagerTwins(Twins):
             return True
         # So large an error is rounding only if fp64 has tried the very code that gave it.
         in_fp32 = anchored.rerun(Variation(upcast=True, candidates_code=True))
-        return in_fp32 is None or in_fp32.facts.call_sites == candidate.facts.call_sites
+        if same_path := in_fp32 is None or in_fp32.facts.call_sites == candidate.facts.call_sites:
+            self._note_less_accurate(anchored, suspects)
+        return same_path
 
 
 def _lazy_variations(terms: Terms, same_forward: bool) -> Iterator[tuple[Variation, float]]:
@@ -265,6 +280,8 @@ class LazyTwins(Twins):
         anchored.does_not_repeat = rules.rerun_differs(apart.sum(), gaps.distance[vanished].sum())
         if not (anchored.does_not_repeat or (is_large and others.other_path_in_fp64(anchored.step))):
             noise.least = np.maximum(noise.least, np.where(vanished, gaps.distance, 0))
+            if is_large:
+                self._note_less_accurate(anchored, gaps.only(keys))
         return True
 
     def close(self) -> None:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-PASSES, UPDATE, COMPILER = "passes", "update", "compiler"
-"""What an obstacle affects: the forward and backward passes, the optimizer's step, or only compiled kernels."""
+INPUT, PASSES, UPDATE, COMPILER = "input", "passes", "update", "compiler"
+"""What an obstacle affects: the data, the forward and backward passes, the optimizer's step, or compiled kernels."""
 
 
 class Upcast(NamedTuple):

@@ -140,6 +140,8 @@ class AnchoredPass:
     job: JobNotes | None = None
     job_twins: list[list[Trace]] = field(default_factory=list)
     """The module traces of each twin job that has been run for this step."""
+    less_accurate: bool = False
+    """An error far beyond fp32's usual rounding has vanished in fp64."""
     does_not_repeat: bool = False
     """A second run of the candidate's job gave other gradients from the same state."""
 
@@ -159,6 +161,13 @@ class AnchoredPass:
         if self.job:
             return inputs.other_model_input(*self.job.headers, self.job.earlier_rows)
         return self.reruns.other_input() if self.reruns else None
+
+    @property
+    def unlike_inputs(self) -> list[str]:
+        """The names of inputs that differ, also if only in their format or padding."""
+        sides = self.job.headers if self.job else ([], [])
+        kinds = [{(each["name"], each["kind"]) for rank in side for each in rank["inputs"]} for side in sides]
+        return [self.other_input.name] if self.other_input else sorted({name for name, _ in kinds[0] ^ kinds[1]})
 
     @functools.cached_property
     def uneven_tokens(self) -> tuple[str, float, float] | None:

@@ -35,6 +35,8 @@ class Remarks:
     """Reasons why the verdict cannot be clean."""
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    other_inputs: list[str] = field(default_factory=list)
+    """In half precision: the inputs that were not seen to have the same bits on both sides."""
 
     def doubts_of(self, *scopes: Scope) -> list[Doubt]:
         return [doubt for scope in scopes for doubt in self.doubts if doubt.scope == scope]

@@ -133,16 +133,21 @@ class Outcome:
         if not about.anchored:
             hidden = blind or ", but a small fault could hide in it"
             return f"Rounding, as far as drift can tell: {steps} fit {coarse} rounding{also}{hidden}."
-        reach = (self if why or not upcast else upcast)._reach if is_half(coarse) else ""
+        reach = self._reach(upcast if upcast and not why else self) if is_half(coarse) else ""
         return f"Rounding: over {steps} the runs differ only by {coarse} rounding{also}{blind}.{reach}"
 
     @property
-    def _reach(self) -> str:
+    def _typical_sensitivity(self) -> str:
         found = gradient_sensitivity(self._log.rows, self._about.coarsest_format)
         errors = [float(row["any_error"]) for row in found if np.isfinite(row["any_error"])]
-        return (
-            f" A fault of {_share(float(np.median(errors)))} in a typical gradient would have shown." if errors else ""
+        return _share(float(np.median(errors))) if errors else ""
+
+    def _reach(self, sharpest: "Outcome") -> str:
+        least, own = sharpest._typical_sensitivity, self._typical_sensitivity
+        in_half = f", or of {own} if it exists only in {self._about.coarsest_format}" * bool(
+            own and sharpest is not self
         )
+        return f" A fault of {least} in a typical gradient would have shown{in_half}." if least else ""
 
     def _beside_rounding(self, found: Finding) -> str:
         """For a half-precision pair: which run showed a finding, and how large it is beside the format's rounding."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from paritylab._core.formats import EPSILON, is_half
 from paritylab._core.site import Line, text_of
-from paritylab._core.upcast import Obstacle, Upcast
+from paritylab._core.upcast import INPUT, Obstacle, Upcast
 from paritylab._core.words import counted, listed
 from paritylab._judge import policy
 from paritylab._judge.reasons import Doubt, Scope
@@ -23,6 +23,7 @@ from paritylab._result.log import Log
 
 LOST_PRECISION, UNKNOWN = "lost precision", "unknown"
 TURNED_OFF = "upcasting was turned off"
+_PARTED_INPUTS = Obstacle(INPUT, "one side rounds its data where upcasting cannot widen it, as in NumPy or in place")
 _ONLY_IN_HALF = (
     "Upcast to fp32 the two sides agree here, so look for lost precision, a race, or a path that only half precision "
     "takes."
@@ -70,9 +71,15 @@ def what_was_widened(
     return {"half_casts": list(own), "obstacles": list(dict.fromkeys(map(tuple, obstacles)))}
 
 
-def upcast_findings(upcast: Log, about: About) -> list[Finding]:
+def _obstacles(own: Log, upcast: Log, about: About) -> list[Obstacle]:
+    same_inputs = about.anchored and not own.remarks.other_inputs
+    parted = same_inputs and any(found.phase == "input" for found in upcast.findings)
+    return [Obstacle(*each) for each in about.obstacles] + [_PARTED_INPUTS] * parted
+
+
+def upcast_findings(own: Log, upcast: Log, about: About) -> list[Finding]:
     """Those that count. Rounding that is still there when upcast is rounding that could not be widened."""
-    obstacles = [Obstacle(*each) for each in about.obstacles]
+    obstacles = _obstacles(own, upcast, about)
     return [
         dataclasses.replace(found, upcast=True)
         for found in sorted(upcast.findings, key=_order)
@@ -108,7 +115,7 @@ def measured_findings(log: Log, about: About) -> tuple[Finding, ...]:
     if upcast is None:
         return tuple(own)
     is_half_pair = is_half(about.coarsest_format)
-    sharper = upcast_findings(upcast, about) if is_half_pair else []
+    sharper = upcast_findings(log, upcast, about) if is_half_pair else []
 
     def told(found: Finding) -> Finding:
         if blames_a_cast(found, log, about):
@@ -137,9 +144,9 @@ def not_looked_for(log: Log, about: About) -> str:
         return ""
     if about.not_upcast or log.upcast is None:
         return about.not_upcast or "only a comparison that runs the two sides can upcast them"
-    reasons = [why for _, why in about.obstacles]
+    reasons = [why for _, why in _obstacles(log, log.upcast, about)]
     reasons += [f"upcast to fp32, {doubt.text.partition('. ')[0]}" for doubt in _further_doubts(log, "auto")]
-    if not reasons and log.upcast.findings and not upcast_findings(log.upcast, about):
+    if not reasons and log.upcast.findings and not upcast_findings(log, log.upcast, about):
         reasons.append(f"rounding that could not be widened is left at {log.upcast.findings[0].where}")
     return "; and ".join(reasons)
 

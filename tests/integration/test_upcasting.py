@@ -166,20 +166,34 @@ class OnePassNorm(nn.Module):
 
 def test_a_port_that_is_less_accurate_is_cleared_in_fp64():
     class Port(nn.Module):
-        def __init__(self):
+        def __init__(self, scale=1.0):
             super().__init__()
-            self.norm, self.out = OnePassNorm(), nn.Linear(32, 4)
+            self.norm, self.out, self.scale = OnePassNorm(), nn.Linear(32, 4), scale
 
         def forward(self, x):
-            return self.out(self.norm(x))
+            return self.out(self.scale * self.norm(x))
 
     reference = with_activation().replace(
         model=lambda: nn.Sequential(nn.LayerNorm(32, elementwise_affine=False), nn.Linear(32, 4)),
-        data=lambda step: 100 + torch.randn(32, 32),
+        data=lambda step: 700 + torch.randn(32, 32),
     )
     renamed = lambda tensors: {name.replace("out", "1"): tensor for name, tensor in tensors.items()}
     result = paritylab.compare(reference, reference.replace(model=Port), 3, convert=renamed)
     assert (result.verdict, result.upcast) == ("rounding", "fp64"), result
+    assert "far less accurately" in " ".join(result.notes)
+    # A fault far below that error still shows in fp64.
+    faulty = reference.replace(model=lambda: Port(scale=1.001))
+    assert where(paritylab.compare(reference, faulty, 3, convert=renamed))[0] == 0
+
+
+def test_inputs_that_only_upcasting_parts_are_no_finding():
+    drawn = lambda step: torch.randn(32, 16)
+    in_torch = with_activation(precision="fp16").replace(data=lambda step: drawn(step).half())
+    in_numpy = in_torch.replace(data=lambda step: torch.from_numpy(drawn(step).numpy().astype("f2")), microbatches=2)
+    result = paritylab.compare(in_torch, in_numpy, 3)
+    assert result.ok and "one side rounds its data" in result.summary, result
+    other = in_torch.replace(data=lambda step: (1.002 * drawn(step)).half(), microbatches=2)
+    assert where(paritylab.compare(in_torch, other, 3))[:2] == (0, "input")
 
 
 # Scripts

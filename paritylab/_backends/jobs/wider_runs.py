@@ -82,7 +82,7 @@ class WiderRuns:
             except ParityError as error:
                 about = {"not_upcast": after_failure(str(error), len(log.losses))}
             self._jobs.emit(Ready(about))
-            self._upcast = log, About().updated(about)
+            self._upcast = log, About(anchored=bool(self._pair.other.leader)).updated(about)
         return self._upcast
 
     def _what_was_widened(self, pair: Pair) -> dict[str, Any]:
@@ -123,7 +123,7 @@ class WiderRuns:
     def upcast_finds_fault(self, step: int) -> bool:
         if self._pairing.upcast or not self._jobs.settings.upcast:
             return False
-        return any(found.step <= step for found in upcast_findings(*self._in_fp32(self._pair.steps)))
+        return any(found.step <= step for found in upcast_findings(self.as_it_is.log, *self._in_fp32(self._pair.steps)))
 
     def in_fp64(self, step: int) -> Gaps | None:
         may_run = self._jobs.settings.upcast and self._terms.compute == "fp32"

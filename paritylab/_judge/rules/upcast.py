@@ -7,12 +7,14 @@ import numpy as np
 from paritylab._core.formats import EPSILON
 from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Kind
-from paritylab._core.upcast import PASSES, UPDATE, Obstacle
+from paritylab._core.upcast import INPUT, PASSES, UPDATE, Obstacle
 from paritylab._judge import policy
 from paritylab._judge.reasons import Reason
 
+_OF_PASSES = {kind.phase for kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)}
 _AFFECTED = {
-    PASSES: {kind.phase for kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)},
+    INPUT: {Kind.INPUT.phase, *_OF_PASSES},
+    PASSES: _OF_PASSES,
     UPDATE: {kind.phase for kind in (Kind.OPTIMIZER, Kind.PARAMETER, Kind.TRACKED)},
 }
 TOO_NOISY = {
@@ -40,4 +42,7 @@ def vanished(gaps: Gaps, in_fp64: Gaps) -> np.ndarray:
     at = in_fp64.positions
     after = np.array([in_fp64.distance[at[key]] if key in at else np.inf for key in gaps.keys])
     norms = np.array([in_fp64.norm[at[key]] if key in at else 0.0 for key in gaps.keys])
-    return after <= np.maximum(policy.VANISHED_ERROR * gaps.distance, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms)
+    # A small fault can lie under a less accurate kernel's error, so shrinking is not enough.
+    sizes = np.maximum(norms, in_fp64.typical(in_fp64.are(Kind.GRADIENT)) * gaps.are(Kind.GRADIENT))
+    shrunk = np.minimum(policy.VANISHED_ERROR * gaps.distance, policy.BEYOND_FP32 * sizes)
+    return after <= np.maximum(shrunk, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms)
