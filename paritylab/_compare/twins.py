@@ -14,6 +14,7 @@ from paritylab._judge import Floors, Reason, Terms, policy
 from paritylab._judge.floors import (
     FloorCache,
     Noise,
+    beyond_fp32,
     least_floors,
     means_the_same,
     without_changed_choices,
@@ -88,6 +89,10 @@ class Twins:
             self._state.give_up(Reason.NO_TWIN(step=step))
 
 
+def _only_at(twin: Gaps, where: np.ndarray | bool) -> Gaps:
+    return dataclasses.replace(twin, distance=twin.distance * where, slope=twin.slope * where)
+
+
 def _log_suspects(step: int, noise: Noise, suspects: np.ndarray) -> None:
     names = listed([key.label for key in noise.gaps.keys_where(suspects)])
     logger.info("Step %d: running twins, because the floors so far do not clear %s.", step, names)
@@ -156,15 +161,29 @@ class EagerTwins(Twins):
         # Code may take another path in half precision, which fp64 has not tried. There only its own noise counts.
         base = anchored.rerun(Variation(candidates_code=True)) if own_code and terms.half_compute else None
         own_code = own_code and (base is not None or not terms.half_compute)
+        excused = self._due_to_own_code(anchored, noise) if anchored.less_accurate else True
+        as_far_as_excused = lambda twin: dataclasses.replace(
+            twin, distance=twin.distance * excused, slope=twin.slope * excused
+        )
         if own_code and not base and (twin := self._run(anchored, noise.gaps, Variation(candidates_code=True))):
-            noise.twins.append(twin)
+            noise.twins.append(_only_at(twin, excused))
         amount = 0.0 if noise.same_forward else unit * policy.POLICIES[terms.compute].wide_perturbation
         for seed in range(policy.ORDINARY_TWINS, policy.ORDINARY_TWINS + policy.CONFIRMING_TWINS):
             # Every second pair runs the candidate's code, unshuffled, since only so was it shown to be the same maths.
             of_candidate = own_code and not seed // 2 % 2
             how: dict[str, Any] = {"candidates_code": True, "base": base} if of_candidate else {"shuffle": may_shuffle}
             if suspects().any() and (twin := self._perturbed(anchored, noise, seed, amount, **how)):
-                (noise.wide if amount > unit else noise.twins).append(twin)
+                (noise.wide if amount > unit else noise.twins).append(_only_at(twin, excused) if of_candidate else twin)
+
+    def _due_to_own_code(self, anchored: AnchoredPass, noise: Noise) -> np.ndarray | bool:
+        """The errors that the candidate's model and loss give alone. Its engine and hooks have not run in fp64."""
+        microbatches = tuple(range(noise.terms.candidate.total_microbatches))
+        bare = anchored.rerun(Variation(candidates_code=True, microbatches=microbatches))
+        if bare is None or not all(key in bare for key in noise.gaps.keys):
+            return True
+        apart = self._state.meter(anchored.candidate, bare, noise.gaps.keys)
+        # An engine that changes the forward pass also changes how the less accurate code rounds.
+        return apart.error[apart.are(Kind.LOSS)].sum() > policy.SAME_FORWARD or ~beyond_fp32(apart)
 
     def _microbatch_norms(self, anchored: AnchoredPass, own: Gaps, index: int) -> np.ndarray:
         found = np.zeros(len(own.keys))

@@ -96,6 +96,8 @@ without_torch_functions = torch._C.DisableTorchFunction
 in_functorch_transform = torch._C._are_functorch_transforms_active
 
 CAST = torch.ops.aten._to_copy.default
+COPIES = "_to_copy", "_unsafe_view", "clone"
+"""Operators that run or not depending on a tensor's format and layout."""
 PACK_PADDED_SEQUENCE = "_pack_padded_sequence"
 ATTENTION_BACKWARDS = (
     "_scaled_dot_product_flash_attention_backward",

@@ -260,7 +260,8 @@ class BackwardDiagnosis:
         if other := self.anchored.other_input:
             return input_finding(self.step, other)
         least = min(error / _MOST_MAGNIFIED, _ROUNDING_ONLY)
-        if found := next((found for found in self.anchored.departed_outputs if found.error > least), None):
+        outputs = [] if self.anchored.less_accurate else self.anchored.departed_outputs
+        if found := next((found for found in outputs if found.error > least), None):
             return self.in_forward(found, departed)
         key, limit = next(iter(departed.items()))
         if not self._split_explains(list(departed)):

@@ -41,6 +41,11 @@ def _sizes(gaps: Gaps) -> np.ndarray:
     return np.maximum(gaps.norm, gaps.typical(gaps.are(Kind.GRADIENT)))
 
 
+def beyond_fp32(gaps: Gaps) -> np.ndarray:
+    """Errors that are larger than fp32's rounding usually gets. A gradient near zero is measured by a typical one."""
+    return gaps.distance > policy.BEYOND_FP32 * np.where(gaps.are(Kind.GRADIENT), _sizes(gaps), gaps.norm)
+
+
 def standing_alone(gaps: Gaps, own: Gaps, by: float) -> np.ndarray:
     """The gradient, if any, that is this many times as far off as all others, relative to its size in `own`."""
     errors = np.where(gaps.are(Kind.GRADIENT), relative(gaps.distance, _sizes(own)), 0)

@@ -28,7 +28,10 @@ def test_an_ordinary_step_waits_at_most_twice(reference, candidate, drift, verdi
     with simulated_device.running() as usage:
         result = compare(reference, candidate, 4, drift=drift)
     assert (result.verdict, result.environment["device"]) == (verdict, "sim"), result
-    assert 0 < usage.per_step("wait")[2] <= 2, usage.sites("wait", 2)  # floors come first, and the last step closes
+    runs = 1 + (result.upcast == "fp32")
+    assert 0 < usage.per_step("wait")[2] <= 2 * runs, usage.sites(
+        "wait", 2
+    )  # floors come first, and the last step closes
 
 
 def test_drift_is_not_judged_where_two_formats_would_draw_other_masks():

@@ -23,7 +23,7 @@ def test_invalid_and_crashing_cells_cost_only_themselves():
 
 def test_the_reference_trains_once_and_cells_equal_single_comparisons(tmp_path):
     def note(run):
-        with (tmp_path / "steps").open("a") as log:
+        with (tmp_path / ("steps" if torch.ones(1).half().dtype == torch.half else "upcast")).open("a") as log:
             log.write(str(run.step) * (run.rank == 0 and run.scheduler.last_epoch == run.step + 1))
 
     # Only the reference itself steps its scheduler; the judge's copies of it do not.

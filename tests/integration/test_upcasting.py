@@ -105,6 +105,14 @@ def test_a_sweep_upcasts_each_half_precision_cell():
     assert [cell.result.first.upcast for cell in swept.cells] == [False, True]
 
 
+@torch.library.custom_op("test_upcasting::steep_in_fp32", mutates_args=())
+def steep_in_fp32(x: torch.Tensor) -> torch.Tensor:
+    return x * (1.01 if x.dtype == torch.float32 else 1)
+
+
+steep_in_fp32.register_autograd(lambda _, gradient: gradient)
+
+
 class Activation(nn.Module):
     def __init__(self, mistake=None):
         super().__init__()
@@ -113,6 +121,8 @@ class Activation(nn.Module):
     def forward(self, x):
         if self.mistake == "cast":
             x = x.half().float()
+        if self.mistake == "fp32 operator":
+            x = torch.ops.test_upcasting.steep_in_fp32(x)
         if self.mistake == "slightly steep":
             x = x * 1.003
         if (self.mistake, x.dtype) in (("bf16 kernel", torch.bfloat16), ("fp32 kernel", torch.float32)):
@@ -136,8 +146,9 @@ def test_a_path_that_only_bf16_takes_is_found_in_the_run_as_it_is():
     assert "in the runs as they are" in result.summary and "only half precision takes" in result.first.cause
 
 
-def test_a_path_that_only_fp32_takes_is_not_cleared_in_fp64():
-    assert where(paritylab.compare(with_activation(), with_activation("fp32 kernel"), 2)) == (0, "forward", "1")
+@pytest.mark.parametrize("mistake", ["fp32 kernel", "fp32 operator"])
+def test_a_path_that_only_fp32_takes_is_not_cleared_in_fp64(mistake):
+    assert where(paritylab.compare(with_activation(), with_activation(mistake), 2)) == (0, "forward", "1")
 
 
 def test_the_reproducer_of_a_small_fault_in_a_bf16_module_needs_only_torch(tmp_path):
@@ -181,7 +192,9 @@ def test_a_port_that_is_less_accurate_is_cleared_in_fp64():
     result = paritylab.compare(reference, reference.replace(model=Port), 3, convert=renamed)
     assert (result.verdict, result.upcast) == ("rounding", "fp64"), result
     assert "far less accurately" in " ".join(result.notes)
-    # A fault far below that error still shows in fp64.
+    # A fault far below that error still shows, in a hook as in the model.
+    faulty = plant(reference.replace(model=Port), "scaled-gradient", tensor="out.weight", step=1, size=1.001)
+    assert where(paritylab.compare(reference, faulty, 3, convert=renamed)) == (1, "gradient", "1.weight")
     faulty = reference.replace(model=lambda: Port(scale=1.001))
     assert where(paritylab.compare(reference, faulty, 3, convert=renamed))[0] == 0
 

@@ -37,7 +37,8 @@ def pairs(folder):
     yield "fp16 fault", REFERENCE, plant(fp16, "scaled-gradient", tensor="fc2.weight", step=2)
 
     def note_scale(run):
-        (folder / f"scale{run.step}").write_text(str(run.wrapper.optimizer.cur_scale))
+        if not (path := folder / f"scale{run.step}").exists():  # the upcast run comes second, and never overflows
+            path.write_text(str(run.wrapper.optimizer.cur_scale))
 
     too_high = {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}}
     overflowing = under(too_high | STAGE_2, hooks=Hooks(after_step=note_scale))

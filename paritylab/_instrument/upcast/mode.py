@@ -16,15 +16,14 @@ from torch import Tensor, nn
 from paritylab._core.errors import is_out_of_memory
 from paritylab._core.options import DTYPES
 from paritylab._core.site import Line
-from paritylab._core.torch_private import CAST, GROUPED_PRODUCT, TorchDispatchMode, written_arguments
+from paritylab._core.torch_private import CAST, COPIES, GROUPED_PRODUCT, TorchDispatchMode, written_arguments
 from paritylab._core.upcast import PASSES, UPDATE, Obstacle, Upcast
 from paritylab._instrument.tracing.stack import call_site, origin
 
 HALF = frozenset({torch.bfloat16, torch.float16})
 _DRAWS = {"bernoulli", "exponential", "multinomial", "normal", "rand", "rand_like", "randn", "randn_like", "uniform"}
 """Operators that draw other numbers in fp64 than in fp32 from the same seed."""
-_COPIES = {"_to_copy", "_unsafe_view", "clone"}
-"""Whether these run at all depends on a tensor's format and layout."""
+_TORCH_NAMESPACES = "aten", "prim", "profiler", "higher_order", "c10d", "fsdp", "dtensor"
 _BIT_CAST = Obstacle(UPDATE, "the job builds numbers from their bits, as stochastic rounding does")
 Casts = dict[torch.dtype, torch.dtype]
 
@@ -120,8 +119,10 @@ class UpcastMode(TorchDispatchMode):
             if name == "view" and args[1] == self.wide and args[0].dtype == torch.int32:
                 self.obstacles[_BIT_CAST] = None
             return operator(*args, **kwargs)
-        if self._notes_call_sites and name not in _COPIES:
-            self.call_sites.add(call_site(sys._getframe()))
+        if self._notes_call_sites and name not in COPIES:
+            # A custom operator chooses its path out of sight, so it counts as another place in each format.
+            is_custom = not getattr(operator, "namespace", "aten").lstrip("_").startswith(_TORCH_NAMESPACES)
+            self.call_sites.add(call_site(sys._getframe()) + is_custom * self.wide.itemsize)
         if any(map(_unwraps, types)) and kwargs.get("dtype") not in self.casts:
             return NotImplemented  # a DTensor unwraps itself first, and its plain tensors come back here
         targets = [t for at, keyword in written for t in _tensors(args[at] if at < len(args) else kwargs.get(keyword))]

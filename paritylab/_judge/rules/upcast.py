@@ -9,6 +9,7 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Kind
 from paritylab._core.upcast import INPUT, PASSES, UPDATE, Obstacle
 from paritylab._judge import policy
+from paritylab._judge.floors import beyond_fp32
 from paritylab._judge.reasons import Reason
 
 _OF_PASSES = {kind.phase for kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)}
@@ -42,7 +43,9 @@ def vanished(gaps: Gaps, in_fp64: Gaps) -> np.ndarray:
     at = in_fp64.positions
     after = np.array([in_fp64.distance[at[key]] if key in at else np.inf for key in gaps.keys])
     norms = np.array([in_fp64.norm[at[key]] if key in at else 0.0 for key in gaps.keys])
+    shrunk = after <= np.maximum(
+        policy.VANISHED_ERROR * gaps.distance, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms
+    )
     # A small fault can lie under a less accurate kernel's error, so shrinking is not enough.
-    sizes = np.maximum(norms, in_fp64.typical(in_fp64.are(Kind.GRADIENT)) * gaps.are(Kind.GRADIENT))
-    shrunk = np.minimum(policy.VANISHED_ERROR * gaps.distance, policy.BEYOND_FP32 * sizes)
-    return after <= np.maximum(shrunk, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms)
+    stays = set(in_fp64.keys_where(beyond_fp32(in_fp64)))
+    return shrunk & [key not in stays for key in gaps.keys]
