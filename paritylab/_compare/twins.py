@@ -162,9 +162,6 @@ class EagerTwins(Twins):
         base = anchored.rerun(Variation(candidates_code=True)) if own_code and terms.half_compute else None
         own_code = own_code and (base is not None or not terms.half_compute)
         excused = self._due_to_own_code(anchored, noise) if anchored.less_accurate else True
-        as_far_as_excused = lambda twin: dataclasses.replace(
-            twin, distance=twin.distance * excused, slope=twin.slope * excused
-        )
         if own_code and not base and (twin := self._run(anchored, noise.gaps, Variation(candidates_code=True))):
             noise.twins.append(_only_at(twin, excused))
         amount = 0.0 if noise.same_forward else unit * policy.POLICIES[terms.compute].wide_perturbation
