@@ -86,8 +86,6 @@ class BackwardComparator:
         state, gaps, step, terms = self.state, ruling.gaps, anchored.step, anchored.terms
         diagnosis, is_gradient = BackwardDiagnosis(anchored, state.meter), gaps.are(Kind.GRADIENT)
         lone = state.enter_lone(self._one_sided(anchored, bool(is_gradient.any())))
-        if lone or ruling.failed[is_gradient].any():
-            ruling = rules.loss_beside_gradients(ruling, terms)
         failed = ruling.failed & ~gaps.are(Kind.ATTRIBUTE)
         state.enter(ruling, failed)
         limits = limits_where(ruling, failed) | lone

@@ -15,6 +15,7 @@ from paritylab._judge.floors import (
     FloorCache,
     Noise,
     beyond_fp32,
+    floors_from_half,
     least_floors,
     means_the_same,
     without_changed_choices,
@@ -241,7 +242,7 @@ class LazyTwins(Twins):
         noise, others = self._noise(anchored, gaps), anchored.other_runs
         suspects = lambda: worth_twins(rules.suspects(noise))
         if suspects().any() and (in_half := others.in_half(anchored.step)):
-            noise.least = np.maximum(noise.least, upcast.floors_from_half(gaps, in_half))
+            noise.least = np.maximum(noise.least, floors_from_half(gaps, in_half))
         # Twins of a job that cannot draw the other side's random numbers would only repeat its own.
         if not (anchored.job and anchored.job.random_advice) and suspects().any():
             _log_suspects(anchored.step, noise, suspects())

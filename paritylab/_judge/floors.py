@@ -25,6 +25,14 @@ def least_floors(gaps: Gaps, terms: Terms, stored: np.ndarray, loss_scale: float
     return shares * gaps.norm + underflow * (is_gradient & terms.fp16)
 
 
+def floors_from_half(gaps: Gaps, in_half: Gaps) -> np.ndarray:
+    """An upcast script's floors without a twin: its errors in half precision, scaled down by the ratio of the units."""
+    at = in_half.positions
+    before = np.array([in_half.distance[at[key]] if key in at else 0.0 for key in gaps.keys])
+    before = np.maximum(np.nan_to_num(before, posinf=0), EPSILON["bf16"] * gaps.norm)
+    return policy.UPCAST_SPREAD * EPSILON["fp32"] / EPSILON["bf16"] * before * gaps.are(Kind.GRADIENT, Kind.LOSS)
+
+
 def means_the_same(twin: Gaps, yardstick: Gaps | None, unit: float) -> bool:
     """Whether a twin that may have changed the maths, as by shuffling rows, differs only by rounding."""
     is_gradient = twin.are(Kind.GRADIENT)
@@ -92,8 +100,8 @@ class Noise:
 
 
 def _completed(noise: np.ndarray, along: np.ndarray, gaps: Gaps, terms: Terms, confirmed: bool) -> Floors:
-    lone_loss = gaps.are(Kind.LOSS) & gaps.are(Kind.GRADIENT).any()
-    allowance = lone_loss * policy.POLICIES[terms.compute].lone_loss_margin * noise
+    is_loss = gaps.are(Kind.LOSS) & gaps.are(Kind.GRADIENT).any()
+    allowance = is_loss * policy.POLICIES[terms.compute].loss_margin * noise
     return Floors(noise=noise, along=along, allowance=allowance, ceiling=0.0 if confirmed else math.inf)
 
 

@@ -37,8 +37,8 @@ class Policy:
     """The least floor of the loss, in units."""
     output_rounding: float = 2.0
     """The least floor of a module's output, in units."""
-    lone_loss_margin: float = 64.0
-    """The margin of a loss when no gradient departs. It is one number, so its twins can agree with it by chance."""
+    loss_margin: float = 64.0
+    """The margin of a loss beside gradients. It is one number, so its twins can agree with it by chance."""
     wide_perturbation: float = 8.0
     """Confirming twins move the weights by this many units, to change every choice that other kernels might."""
 
@@ -60,7 +60,7 @@ class Policy:
 def _half(unit: float) -> Policy:
     """Half-precision noise is dense, so it varies little from step to step, and hardly moves a slope."""
     rule = {"margin": 4.0, "purity": 2.0, "scale_margin": 4.0, "least_scale": 3.2 * unit}
-    twins = {"gradient_rounding": 0.25, "loss_rounding": 0.25, "output_rounding": 0.5, "lone_loss_margin": 16.0}
+    twins = {"gradient_rounding": 0.25, "loss_rounding": 0.25, "output_rounding": 0.5, "loss_margin": 16.0}
     drift = {"drift_rounding": 1.0, "changed_choice": 0.3, "noise_share": unit, "drift_purity": 5.0}
     return Policy(unit=unit, wide_perturbation=1.0, **rule, **twins, **drift)
 

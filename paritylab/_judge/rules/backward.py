@@ -25,12 +25,6 @@ def beyond_floor(gaps: Gaps, floors: Floors, terms: Terms) -> Ruling:
     return judge(gaps, floors, terms.policy)
 
 
-def loss_beside_gradients(ruling: Ruling, terms: Terms) -> Ruling:
-    """Once a gradient has departed, the loss no longer gets the wide margin of a loss that departs alone."""
-    strict = judge(ruling.gaps, dataclasses.replace(ruling.floors, allowance=0.0), terms.policy)
-    return strict if strict.failed[ruling.gaps.are(Kind.LOSS)].any() else ruling
-
-
 def one_sided(norms: Gaps) -> list[Key]:
     """A tensor that only one side has departs, unless it is all zeros. `norms` are those of such tensors."""
     return norms.keys_where((norms.norm > 0) | ~norms.reference_finite)

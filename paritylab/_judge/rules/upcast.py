@@ -30,14 +30,6 @@ def may_be_rounding(phase: str, is_pure_scale: bool, obstacles: Collection[Obsta
     return not is_pure_scale and any(phase in _AFFECTED.get(obstacle.affects, ()) for obstacle in obstacles)
 
 
-def floors_from_half(gaps: Gaps, in_half: Gaps) -> np.ndarray:
-    """An upcast script's floors without a twin: its errors in half precision, scaled down by the ratio of the units."""
-    at = in_half.positions
-    before = np.array([in_half.distance[at[key]] if key in at else 0.0 for key in gaps.keys])
-    before = np.maximum(np.nan_to_num(before, posinf=0), EPSILON["bf16"] * gaps.norm)
-    return policy.UPCAST_SPREAD * EPSILON["fp32"] / EPSILON["bf16"] * before * gaps.are(Kind.GRADIENT, Kind.LOSS)
-
-
 def vanished(gaps: Gaps, in_fp64: Gaps) -> np.ndarray:
     """The tensors whose errors go away with both sides in fp64. Their two codes are then the same maths."""
     at = in_fp64.positions
