@@ -6,8 +6,9 @@ import functools
 import numpy as np
 
 from paritylab._compare.backend import Attributes, Backend
+from paritylab._compare.eager_twins import EagerTwins
+from paritylab._compare.lazy_twins import LazyTwins
 from paritylab._compare.state import OTHER_LOSSES, ComparisonState, StepContext, limits_where
-from paritylab._compare.twins import EagerTwins, LazyTwins
 from paritylab._core import CARRIED, EPSILON, LOSS, Gaps, Key, Kind, listed
 from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.folding import Rule, Stage

@@ -49,9 +49,9 @@ def _sizes(gaps: Gaps) -> np.ndarray:
     return np.maximum(gaps.norm, gaps.typical(gaps.are(Kind.GRADIENT)))
 
 
-def beyond_fp32(gaps: Gaps) -> np.ndarray:
-    """Errors that are larger than fp32's rounding usually gets. A gradient near zero is measured by a typical one."""
-    return gaps.distance > policy.BEYOND_FP32 * np.where(gaps.are(Kind.GRADIENT), _sizes(gaps), gaps.norm)
+def padded_errors(gaps: Gaps) -> np.ndarray:
+    """Relative errors, in which a gradient near zero is measured by a typical one."""
+    return relative(gaps.distance, np.where(gaps.are(Kind.GRADIENT), _sizes(gaps), gaps.norm))
 
 
 def standing_alone(gaps: Gaps, own: Gaps, by: float) -> np.ndarray:

@@ -54,6 +54,8 @@ class Reason(Enum):
     NO_TWIN = "auto", "no noise floor could be measured at step {step}, where every twin failed or overflowed"
     LARGE_ERROR = "auto", ("at step {step} the gradient of {name} is off by {error:.0%}, and rounding alone moves it "
         "as far. Compare {how}")
+    ONLY_IN_FP32 = "auto", ("at step {step}, {name} is off by {error:.1%} in fp32 and agrees in fp64. Look for a "
+        "formula that cancels, such as a one-pass variance, or for a value that is chosen by dtype")
     HIGH_FLOOR = "auto", ("the noise floor of {names} is as large as the gradient, so a doubled gradient would have "
         "passed. Compare in a finer precision, or at a larger loss")
     NOISY_UPDATE = "auto", ("at step {step} the update of {name} is far off, and rounding alone moves it as far. "

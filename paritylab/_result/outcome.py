@@ -159,6 +159,8 @@ class Outcome:
             return f", seen {run}"
         row = rows.at(found.series, found.step)
         rounding = rows["floor"][row] if row is not None and rows["floor"][row] > 0 else EPSILON[coarse] / 2
+        if rounding >= found.error and not found.upcast:  # its slope has failed, and not its size
+            return f", seen {run}"
         return (
             f", seen {run} (an error of {_share(found.error)}, where {coarse} rounding alone gives {_share(rounding)})"
         )

@@ -10,9 +10,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paritylab._core.formats import EPSILON, is_half
+from paritylab._core.keys import Kind
 from paritylab._core.site import Line, text_of
-from paritylab._core.upcast import INPUT, Obstacle, Upcast
+from paritylab._core.upcast import INPUT, PASSES, Obstacle, Upcast
 from paritylab._core.words import counted, listed
 from paritylab._judge import policy
 from paritylab._judge.reasons import Doubt, Scope
@@ -24,6 +27,7 @@ from paritylab._result.log import Log
 LOST_PRECISION, UNKNOWN = "lost precision", "unknown"
 TURNED_OFF = "upcasting was turned off"
 _PARTED_INPUTS = Obstacle(INPUT, "one side rounds its data where upcasting cannot widen it, as in NumPy or in place")
+_OTHER_MATHS = Obstacle(PASSES, "only upcasting makes the two sides differ, so one chooses a value or a path by dtype")
 _ONLY_IN_HALF = (
     "Upcast to fp32 the two sides agree here, so look for lost precision, a race, or a path that only half precision "
     "takes."
@@ -71,7 +75,23 @@ def what_was_widened(
     return {"half_casts": list(own), "obstacles": list(dict.fromkeys(map(tuple, obstacles)))}
 
 
+def _typical_gradient(log: Log, step: int) -> float:
+    """The median error of a step's gradients, each taken as at least its floor. NaN if there are none."""
+    rows = log.rows
+    errors = np.fmax(rows["error"], rows["floor"])[rows.of_kind(Kind.GRADIENT) & (rows.step == step)]
+    return float(np.median(errors)) if len(errors) else np.nan
+
+
+def _is_not_in_the_job(own: Log, upcast: Log, about: About) -> bool:
+    """Whether the first upcast finding is too large to have been rounded away, and yet the run as it is lacks it."""
+    step, margin = min(map(_order, upcast.findings), default=(-1,))[0], policy.POLICIES["fp32"].margin
+    as_it_is = np.maximum(_typical_gradient(own, step), EPSILON[about.coarsest_format])
+    return bool(_typical_gradient(upcast, step) > margin * as_it_is)
+
+
 def _obstacles(own: Log, upcast: Log, about: About) -> list[Obstacle]:
+    if is_half(about.coarsest_format) and _is_not_in_the_job(own, upcast, about):
+        return [_OTHER_MATHS]
     same_inputs = about.anchored and not own.remarks.other_inputs
     parted = same_inputs and any(found.phase == "input" for found in upcast.findings)
     return [Obstacle(*each) for each in about.obstacles] + [_PARTED_INPUTS] * parted
@@ -84,6 +104,7 @@ def upcast_findings(own: Log, upcast: Log, about: About) -> list[Finding]:
         dataclasses.replace(found, upcast=True)
         for found in sorted(upcast.findings, key=_order)
         if found.signature != LOST_PRECISION
+        and _OTHER_MATHS not in obstacles
         and not rules.may_be_rounding(found.phase, found.ratio is not None, obstacles)
     ]
 

@@ -102,7 +102,7 @@ def as_text(result: Outcome) -> str:
         lines += [first.cause, " ".join(first.details), *([f"Next: {first.advice}"] if first.advice else [])]
     lines += [f"Later, independently: {later.where}: {later.signature}." for later in result.findings[1:]]
     lines += [
-        f"Differs: {name} is {candidate}, against {reference}"
+        f"Differs: {name} is {candidate or 'not set'}, against {reference or 'not set'}"
         for name, (reference, candidate) in result.differences.items()
     ]
     lines += [f"Stand-in: {label}" for label in result.stand_ins]

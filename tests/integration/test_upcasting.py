@@ -121,8 +121,8 @@ class Activation(nn.Module):
     def forward(self, x):
         if self.mistake == "cast":
             x = x.half().float()
-        if self.mistake == "fp32 operator":
-            x = torch.ops.test_upcasting.steep_in_fp32(x)
+        if callable(self.mistake):
+            x = self.mistake(x)
         if self.mistake == "slightly steep":
             x = x * 1.003
         if (self.mistake, x.dtype) in (("bf16 kernel", torch.bfloat16), ("fp32 kernel", torch.float32)):
@@ -146,7 +146,7 @@ def test_a_path_that_only_bf16_takes_is_found_in_the_run_as_it_is():
     assert "in the runs as they are" in result.summary and "only half precision takes" in result.first.cause
 
 
-@pytest.mark.parametrize("mistake", ["fp32 kernel", "fp32 operator"])
+@pytest.mark.parametrize("mistake", ["fp32 kernel", lambda x: torch.ops.test_upcasting.steep_in_fp32(x)])
 def test_a_path_that_only_fp32_takes_is_not_cleared_in_fp64(mistake):
     assert where(paritylab.compare(with_activation(), with_activation(mistake), 2)) == (0, "forward", "1")
 
@@ -186,17 +186,36 @@ def test_a_port_that_is_less_accurate_is_cleared_in_fp64():
 
     reference = with_activation().replace(
         model=lambda: nn.Sequential(nn.LayerNorm(32, elementwise_affine=False), nn.Linear(32, 4)),
-        data=lambda step: 700 + torch.randn(32, 32),
+        data=lambda step: 150 + torch.randn(32, 32),
     )
     renamed = lambda tensors: {name.replace("out", "1"): tensor for name, tensor in tensors.items()}
     result = paritylab.compare(reference, reference.replace(model=Port), 3, convert=renamed)
     assert (result.verdict, result.upcast) == ("rounding", "fp64"), result
     assert "far less accurately" in " ".join(result.notes)
+    cancelling = reference.replace(data=lambda step: 1000 + torch.randn(32, 32))
+    result = paritylab.compare(cancelling, cancelling.replace(model=Port), 3, convert=renamed)
+    assert result.reason_codes == ("only_in_fp32",), result
     # A fault far below that error still shows, in a hook as in the model.
     faulty = plant(reference.replace(model=Port), "scaled-gradient", tensor="out.weight", step=1, size=1.001)
     assert where(paritylab.compare(reference, faulty, 3, convert=renamed)) == (1, "gradient", "1.weight")
     faulty = reference.replace(model=lambda: Port(scale=1.001))
     assert where(paritylab.compare(reference, faulty, 3, convert=renamed))[0] == 0
+
+
+def with_norm(eps, **fields):
+    class Norm(nn.Module):
+        def forward(self, x):
+            return functional.rms_norm(0.03 * x, (32,), eps=eps(x.dtype))
+
+    return with_activation(**fields).replace(model=lambda: nn.Sequential(nn.Linear(16, 32), Norm(), nn.Linear(32, 4)))
+
+
+def test_an_epsilon_that_depends_on_the_dtype_hides_no_fault_and_raises_no_alarm():
+    assert where(paritylab.compare(with_norm(lambda _: None), with_norm(lambda _: 6e-7), 2)) == (0, "forward", "1")
+    fixed = with_norm(lambda _: torch.finfo(torch.bfloat16).eps, precision="bf16")
+    by_dtype = with_norm(lambda dtype: torch.finfo(dtype).eps, precision="bf16", microbatches=2)
+    result = paritylab.compare(fixed, by_dtype, 2)
+    assert result.ok and "only upcasting makes the two sides differ" in result.summary, result
 
 
 def test_inputs_that_only_upcasting_parts_are_no_finding():
@@ -255,7 +274,7 @@ def test_an_fp32_fault_stays_in_fp64_and_a_stray_cast_is_proved():
 
 def test_a_large_error_that_vanishes_in_fp64_is_cleared_only_if_the_same_code_ran():
     assert where(paritylab.compare(job(), job(FAULT="fp32 only"), 3))[:2] == (1, "forward")
-    healthy = paritylab.compare(job(OFFSET=300), job(OFFSET=300, NORM="one pass"), 3)
+    healthy = paritylab.compare(job(OFFSET=100), job(OFFSET=100, NORM="one pass"), 3)
     assert (healthy.verdict, healthy.upcast) == ("rounding", "fp64"), healthy
 
 

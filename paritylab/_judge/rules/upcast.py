@@ -9,7 +9,7 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Kind
 from paritylab._core.upcast import INPUT, PASSES, UPDATE, Obstacle
 from paritylab._judge import policy
-from paritylab._judge.floors import beyond_fp32
+from paritylab._judge.floors import padded_errors
 from paritylab._judge.reasons import Reason
 
 _OF_PASSES = {kind.phase for kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)}
@@ -39,5 +39,5 @@ def vanished(gaps: Gaps, in_fp64: Gaps) -> np.ndarray:
         policy.VANISHED_ERROR * gaps.distance, policy.SKETCH_ROUNDING * EPSILON["fp32"] * norms
     )
     # A small fault can lie under a less accurate kernel's error, so shrinking is not enough.
-    stays = set(in_fp64.keys_where(beyond_fp32(in_fp64)))
+    stays = set(in_fp64.keys_where(padded_errors(in_fp64) > policy.BEYOND_FP32))
     return shrunk & [key not in stays for key in gaps.keys]
