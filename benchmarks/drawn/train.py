@@ -38,7 +38,7 @@ class Training:
         for block in map(self.model.get_submodule, setup.checkpoint):
             block.forward = functools.partial(recomputed, block.forward, setup.checkpoint_kind == "reentrant")
         self.wrapper = self._wrapped(setup.engine)
-        self._parameters = dict(self.model.named_parameters())
+        self._parameters = {name.replace("_fsdp_wrapped_module.", ""): p for name, p in self.model.named_parameters()}
         self.optimizer = setup.build_optimizer(self.model)
         if setup.engine == "ZeRO":
             own = self.optimizer
@@ -54,7 +54,16 @@ class Training:
         if engine in ("DDP", "ZeRO"):
             return torch.nn.parallel.DistributedDataParallel(self.model)
         if engine == "FSDP1":
-            return fsdp.FullyShardedDataParallel(self.model, use_orig_params=True, device_id=torch.device("cpu"))
+            # A reentrant checkpoint has a backward pass of its own, after which FSDP1 reshards that block's unit.
+            units = [*map(self.model.get_submodule, self.setup.checkpoint)] * (
+                self.setup.checkpoint_kind == "reentrant"
+            )
+            return fsdp.FullyShardedDataParallel(
+                self.model,
+                use_orig_params=True,
+                device_id=torch.device("cpu"),
+                auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: module in units),
+            )
         policy = fsdp.MixedPrecisionPolicy(torch.bfloat16 if engine == "FSDP2 with bf16 weights" else None)
         for unit in [*map(self.model.get_submodule, blocks(self.model)), self.model] if engine else ():
             fsdp.fully_shard(unit, mp_policy=policy)

@@ -143,7 +143,7 @@ class EagerTwins(Twins):
         gaps = self._state.meter(candidate, reference, suspects.keys) if has_all else None
         if gaps is None or not upcast.vanished(suspects, gaps).all():
             return False
-        if noise.terms.half_compute or not rules.beyond_any_twin(noise, failing, anchored.forward_rules_out_choices):
+        if noise.terms.half_compute or not rules.beyond_any_twin(noise, failing, anchored.traces_rule_out_choices):
             return True
         # So large an error is rounding only if fp64 has tried the very code that gave it.
         in_fp32 = anchored.rerun(Variation(upcast=True, candidates_code=True))

@@ -88,7 +88,7 @@ class LazyTwins(Twins):
             return others.upcast_finds_fault(anchored.step) or rules.beyond_any_twin(noise, suspects, False)
         if len(noise.twins) < policy.ORDINARY_TWINS and rules.near_their_limits(noise, suspects):
             return False
-        is_plain = rules.beyond_any_twin(noise, suspects, anchored.forward_rules_out_choices)
+        is_plain = rules.beyond_any_twin(noise, suspects, anchored.traces_rule_out_choices)
         # A half-precision pair has run twice already, so a plain fault is not confirmed a second time.
         if is_plain and others.in_half(anchored.step):
             return True

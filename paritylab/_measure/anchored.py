@@ -185,12 +185,15 @@ class AnchoredPass:
         return (not self.job or self.job.one_substep) and self.modules.same_forward
 
     @property
-    def forward_rules_out_choices(self) -> bool:
-        """A changed choice moves some module's output, and the first one that it moves only at a few positions."""
+    def traces_rule_out_choices(self) -> bool:
+        """A changed choice needs unequal outputs, and moves the first output or gradient at a few positions only."""
         if self.same_forward and not any(self.modules.output_errors().values()):
             return True
-        first = next(self.modules.departures("outputs", self.twin_traces), None)
-        return bool(first and first.widespread)
+        if first := next(self.modules.departures("outputs", self.twin_traces), None):
+            return first.widespread
+        first = next(self.modules.departures("gradients", self.twin_traces), None)
+        # If all gradients depart, a script may only have scaled its loss.
+        return bool(first and first.widespread and self.modules.reached_before(first))
 
     @functools.cached_property
     def same_loss_units(self) -> bool:

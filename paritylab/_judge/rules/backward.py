@@ -128,17 +128,17 @@ def beyond_any_twin(noise: Noise, suspects: np.ndarray, no_choice_seen: bool) ->
     """Whether a suspect is so plainly no rounding that more twins of the reference would be wasted.
 
     In fp32 only a loss near zero or a changed choice makes rounding so large. A changed choice is ruled out if the
-    model makes none, or the error is a pure scale, or is in one gradient alone, or if the module outputs show
-    none. In half precision a few outliers can make noise look like a scale, so that takes more twins.
+    model makes none, if the module traces show none, or if the error is a pure scale, or in at most one gradient.
+    In half precision a few outliers can make noise look like a scale, so that takes more twins.
     """
-    gaps, rules = noise.gaps, noise.terms.policy
-    by_scale = judge(gaps, noise.floors(confirmed=True), rules).by_scale
+    gaps, rules, floors = noise.gaps, noise.terms.policy, noise.floors(confirmed=True)
+    by_scale = judge(gaps, floors, rules).by_scale
     if rules.half:
         return len(noise.twins) >= 2 * policy.ORDINARY_TWINS and bool((suspects & by_scale).any())
     large = suspects & (gaps.error * min(gaps.norm[gaps.are(Kind.LOSS)].sum(), 1) > policy.BEYOND_FP32)
-    return bool(
-        (large & (noise.terms.smooth | no_choice_seen | by_scale | standing_alone(gaps, gaps, policy.LONE_ERROR))).any()
-    )
+    large &= floors.noise < policy.ALL_NOISE * gaps.norm
+    no_choice = noise.terms.smooth or no_choice_seen or not suspects[gaps.are(Kind.GRADIENT, Kind.LOSS)].any()
+    return bool((large & (no_choice | by_scale | standing_alone(gaps, gaps, policy.LONE_ERROR))).any())
 
 
 # Rules that make a verdict inconclusive
