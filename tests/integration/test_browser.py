@@ -67,6 +67,18 @@ def aside(notebook, source):
     return notebook.run(ASIDE, textwrap.dedent(source))
 
 
+def test_a_bf16_pair_is_drawn_as_it_is_and_upcast(notebook):
+    half = "mine.replace(precision='bf16')"
+    lab = open_lab(
+        notebook, f"{half}, paritylab.examples.plant({half}, 'scaled-gradient', step=2, size=1.001), steps=5"
+    )
+    run(lab, "seen with both runs upcast to fp32")
+    expect(lab.field("Run").locator("option:checked")).to_have_text("upcast to fp32")
+    expect(lab.chart).to_contain_text("Gradients, upcast to fp32")
+    lab.choose("Run", "as it is")
+    expect(lab.chart).to_contain_text("Gradients: error / noise floor")
+
+
 def test_the_first_run_shows_drift_without_scrolling_and_one_click_plants_a_fault(notebook):
     lab = Lab(notebook.run(LAB, "paritylab.lab('gpt', steps=5)"))
     expect(lab.field("Device")).to_contain_text(re.compile("CPU|GPU"))
