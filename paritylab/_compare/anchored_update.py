@@ -172,7 +172,13 @@ class UpdateComparator:
 
         updated = {key: departed[key] for key in sorted(departed, key=state_order) if key.kind not in CARRIED}
         settings: dict[Key, Rule] = dict.fromkeys(context.settings, differing_settings)
-        findings.report(Stage.UPDATE, step, settings | updated, len(gaps.keys), explain)
+        # Another setting explains its parameter's update, also if that departs only some steps later.
+        with_settings = {key.name for key in settings}
+        effects = [key for key in updated if key.name in with_settings]
+        others = {key: rule for key, rule in updated.items() if key.name not in with_settings}
+        findings.report(Stage.UPDATE, step, settings | others, len(gaps.keys), explain)
+        if effects and (setting := findings.latest(Stage.UPDATE, step)) is not None:
+            findings.fold(effects, setting)
         carried = {key: rule for key, rule in departed.items() if key.kind in CARRIED}
         if (cause := findings.latest(Stage.UPDATE, step)) is None:
             findings.report(Stage.CARRIED, step, carried, len(carried), explain)

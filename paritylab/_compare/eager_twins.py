@@ -145,6 +145,8 @@ class EagerTwins(Twins):
             return False
         if noise.terms.half_compute or not rules.beyond_any_twin(noise, failing, anchored.traces_rule_out_choices):
             return True
+        if anchored.rerun(Variation(candidates_code=True)) is None:  # as under an autocast, which skips fp64
+            return False
         # So large an error is rounding only if fp64 has tried the very code that gave it.
         in_fp32 = anchored.rerun(Variation(upcast=True, candidates_code=True))
         if same_path := in_fp32 is None or in_fp32.facts.call_sites == candidate.facts.call_sites:

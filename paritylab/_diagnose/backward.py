@@ -14,6 +14,7 @@ from paritylab._diagnose.evidence import Evidence, evidence_for, others_in
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._diagnose.signatures import matching_factors, ratio_signature, signature_of
 from paritylab._diagnose.state import carried_signature, per_rank_signature
+from paritylab._judge import policy
 from paritylab._measure import AnchoredPass, Meter, Variation, sketched
 from paritylab._measure.modules import Call, Departure, ModuleComparison
 from paritylab._measure.sums import distance
@@ -235,8 +236,8 @@ class BackwardDiagnosis:
             module = found.module
         recomputed = any(module in trace.recomputed for trace in traces)
         last = found and self.modules.reached_before(found)
-        # A script cannot be rerun with other masks, so there the gradient must depart right at a random module.
-        testable = self.anchored.reruns or any(last in own.drew_random for own in self.modules.reference)
+        # A script cannot be rerun with other masks, so its error must be as large as they usually make it.
+        testable = self.anchored.reruns or (found and found.error > policy.LEAST_MASK_ERROR)
         if signature is UNKNOWN and recomputed and testable and self._as_far_as_other_masks(departed):
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
             cause = f"The forward pass agrees, but the gradient departs at {module}, which is recomputed with dropout."

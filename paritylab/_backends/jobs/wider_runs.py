@@ -88,6 +88,8 @@ class WiderRuns:
     def _what_was_widened(self, pair: Pair) -> dict[str, Any]:
         casts, obstacles = [_noted(pair, side, "half_casts") for side in ("candidate", "reference")], _obstacles(pair)
         for side in pair[:2]:
+            if is_half(side.declared.compute):
+                obstacles.append(Obstacle(PASSES, f"the {side.label} still chose {side.declared.compute} when upcast"))
             # An fp32 tape stands for its own upcast run, but its optimizer may have computed in bf16, as Muon does.
             if side.tape is self._pairing.given[side.label] and "Muon" in side.about["optimizer"]:
                 obstacles.append(Obstacle(UPDATE, f"the optimizer of the {side.label}'s tape computes in bf16"))
