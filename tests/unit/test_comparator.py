@@ -187,7 +187,7 @@ def test_a_fault_is_found_by_its_rule_whatever_the_diagnosis_says(judged, candid
 def test_an_update_that_departs_a_step_after_its_setting_is_no_finding_of_its_own(judged):
     factors = iter([1.0, 0.999])
     (finding,) = judged(FakeSide({WEIGHT: lambda t: t * next(factors)}, lr=0.2)).findings
-    assert finding.rule == "differing_settings" and "second" in finding.effects
+    assert finding.rule == "differing_settings" and "parameter: second" in finding.effects
 
 
 def test_each_doubt_has_its_code(judged):
