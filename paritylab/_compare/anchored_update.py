@@ -89,6 +89,9 @@ class UpdateComparator:
             )
             self._measure_shares(context, update)
             ruling = self._rule(context, update, units, change)
+            cleared = [key for key in suspects if not ruling.failed[gaps.positions[key]]]
+            is_noisy = lambda key: self._shares.get(key, (0, 0.0))[1] > policy.NOISY_UPDATE
+            state.remarks.noisy_updates += [key.label for key in cleared if is_noisy(key)]
         failed = ruling.failed & ~is_attribute
         state.enter(ruling, failed, where=~gaps.are(*CARRIED) | (gaps.distance > 0) | context.was_identical)
         departed: dict[Key, Rule] = dict.fromkeys(lone, rules.one_sided_state)

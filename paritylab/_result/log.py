@@ -35,6 +35,8 @@ class Remarks:
     """Reasons why the verdict cannot be clean."""
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    noisy_updates: list[str] = field(default_factory=list)
+    """Tensors whose updates passed only because twins of the optimizer's step are as far off."""
     other_inputs: list[str] = field(default_factory=list)
     """In half precision: the inputs that were not seen to have the same bits on both sides."""
 

@@ -11,7 +11,7 @@ from paritylab._result.finding import Finding
 from paritylab._result.log import Log
 from paritylab._result.sensitivity import SuggestedTolerance, gradient_sensitivity, suggest
 from paritylab._result.tolerance import Tolerance
-from paritylab._result.upcast import blames_a_cast, measured_doubts, measured_findings, not_looked_for
+from paritylab._result.upcast import blames_a_cast, is_blurred, measured_doubts, measured_findings, not_looked_for
 from paritylab._result.verdict import Judged, Verdict, decide, judged, widest_limit
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Outcome:
     @functools.cached_property
     def _upcast(self) -> "Outcome | None":
         """The upcast run of a half-precision pair on its own, for tables and charts."""
-        if self._log.upcast is None or not is_half(self._about.coarsest_format):
+        if self._log.upcast is None or not is_blurred(self._log, self._about.coarsest_format):
             return None
         log = self._log.upcast.frozen()
         log.findings = [dataclasses.replace(found, upcast=False) for found in self._measured if found.upcast]
@@ -133,6 +133,7 @@ class Outcome:
         if not about.anchored:
             hidden = blind or ", but a small fault could hide in it"
             return f"Rounding, as far as drift can tell: {steps} fit {coarse} rounding{also}{hidden}."
+        also *= is_half(coarse)
         reach = self._reach(upcast if upcast and not why else self) if is_half(coarse) else ""
         return f"Rounding: over {steps} the runs differ only by {coarse} rounding{also}{blind}.{reach}"
 
@@ -155,7 +156,7 @@ class Outcome:
         if not self._upcast or self.tolerance != "auto":
             return ""
         run = "with both runs upcast to fp32" if found.upcast else f"in the runs as they are, in {coarse}"
-        if found.phase in ("init", "input") or not np.isfinite(found.error):
+        if found.phase in ("init", "input") or not (np.isfinite(found.error) and is_half(coarse)):
             return f", seen {run}"
         row = rows.at(found.series, found.step)
         rounding = rows["floor"][row] if row is not None and rows["floor"][row] > 0 else EPSILON[coarse] / 2
@@ -198,7 +199,7 @@ class Outcome:
         """The gaps that leave the verdict clean."""
         left = measured_doubts(self._log, self._about)
         answered = [doubt.text.partition(". ")[0] for doubt in self._log.remarks.doubts_of("auto") if doubt not in left]
-        only_in_half = f"Faults that exist only in {self._about.coarsest_format}, as far as its rounding hides them"
+        only_in_half = "Faults that exist only in half precision, as far as its rounding hides them"
         return [*self._log.remarks.unchecked, *(f"{only_in_half}: {text}." for text in answered)]
 
     @property

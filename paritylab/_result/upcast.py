@@ -42,6 +42,11 @@ def _order(found: Finding) -> tuple[int, int]:
     return found.step, phase_order(found.phase)
 
 
+def is_blurred(log: Log, coarsest_format: str) -> bool:
+    """Whether half precision may hide faults in this run. An optimizer can use it unseen, as Muon does."""
+    return is_half(coarsest_format) or bool(log.remarks.noisy_updates)
+
+
 def may_be_a_cast(found: Finding) -> bool:
     """Whether a finding in an fp32 pair looks like the rounding of a half format."""
     is_small = 0 < found.error < policy.POLICIES["fp32"].margin * EPSILON["bf16"]
@@ -52,7 +57,7 @@ def steps_to_upcast(log: Log, coarsest_format: str, stop_at_first: bool) -> int:
     """How many of the finished run's steps to judge again in fp32. An fp32 pair needs that only to prove a cast."""
     first, steps = min(log.findings, key=_order, default=None), len(log.losses)
     as_far_as_first = min(first.detected_at - int(log.losses[0]["step"]) + 1, steps) if first and steps else steps
-    if is_half(coarsest_format):
+    if is_blurred(log, coarsest_format):
         return 0 if log.identical else as_far_as_first if stop_at_first else steps
     return as_far_as_first if first and may_be_a_cast(first) else 0
 
@@ -136,7 +141,7 @@ def measured_findings(log: Log, about: About) -> tuple[Finding, ...]:
     if upcast is None:
         return tuple(own)
     is_half_pair = is_half(about.coarsest_format)
-    sharper = upcast_findings(log, upcast, about) if is_half_pair else []
+    sharper = upcast_findings(log, upcast, about) if is_blurred(log, about.coarsest_format) else []
 
     def told(found: Finding) -> Finding:
         if blames_a_cast(found, log, about):
@@ -161,7 +166,7 @@ def _further_doubts(log: Log, scope: Scope) -> list[Doubt]:
 
 def not_looked_for(log: Log, about: About) -> str:
     """Why faults below a half format's rounding were not looked for, or not everywhere. Empty if they were."""
-    if not is_half(about.coarsest_format) or log.identical:
+    if not is_blurred(log, about.coarsest_format) or log.identical:
         return ""
     if about.not_upcast or log.upcast is None:
         return about.not_upcast or "only a comparison that runs the two sides can upcast them"
@@ -175,7 +180,7 @@ def not_looked_for(log: Log, about: About) -> str:
 def measured_doubts(log: Log, about: About) -> list[Doubt]:
     """What keeps the verdict from being clean under measured floors."""
     doubts = log.remarks.doubts_of("any", "auto")
-    if log.upcast is None or not is_half(about.coarsest_format):
+    if log.upcast is None or not is_blurred(log, about.coarsest_format):
         return doubts
     answered = set() if not_looked_for(log, about) else rules.TOO_NOISY
     return [doubt for doubt in doubts if doubt.code not in answered] + _further_doubts(log, "any")

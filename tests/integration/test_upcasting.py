@@ -99,6 +99,19 @@ def test_what_the_upcast_run_found_can_be_inspected_located_reproduced_saved_and
     assert "hides a fault" in result.with_tolerance("bf16").notes[0]
 
 
+def test_an_fp32_pair_is_upcast_if_its_optimizer_rounds_too_much_to_be_judged():
+    muon = with_activation().replace(
+        model=lambda: nn.Sequential(nn.Linear(16, 64, bias=False), nn.Linear(64, 64, bias=False)),
+        data=lambda step: torch.randn(2, 16),  # Muon magnifies the rounding of a gradient of low rank
+        optimizer=lambda model: torch.optim.Muon(model.parameters(), 0.01),
+    )
+    sharded = muon.replace(engine=engines.FSDP2())
+    healthy = paritylab.compare(muon, sharded, 2)
+    assert (healthy.verdict, healthy.upcast) == ("rounding", "fp32"), healthy
+    faulty = plant(sharded, "extra-decay", tensor="0.weight", step=1, size=1e-3)
+    assert where(paritylab.compare(muon, faulty, 2)) == (1, "parameter", "0.weight")
+
+
 def test_a_sweep_upcasts_each_half_precision_cell():
     swept = paritylab.sweep(mlp(), {"precision": ["fp32", "bf16"]}, 2, candidate=slightly_scaled(mlp()), progress=False)
     assert [where(cell.result) for cell in swept.cells] == [(1, "gradient", "fc2.weight")] * 2

@@ -24,6 +24,7 @@ from paritylab._result.log import Log
 from paritylab._result.upcast import (
     TURNED_OFF,
     after_failure,
+    is_blurred,
     steps_to_upcast,
     to_fp32,
     upcast_findings,
@@ -60,7 +61,7 @@ class WiderRuns:
         steps = steps_to_upcast(self.as_it_is.log, coarse, settings.stop_at_first)
         if steps and not settings.upcast:
             self._jobs.emit(Ready({"not_upcast": TURNED_OFF}))
-        elif steps and (is_half(coarse) or self._may_cast()):
+        elif steps and (is_blurred(self.as_it_is.log, coarse) or self._may_cast()):
             self._in_fp32(steps)
 
     def _may_cast(self) -> bool:

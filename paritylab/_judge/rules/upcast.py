@@ -20,7 +20,13 @@ _AFFECTED = {
 }
 TOO_NOISY = {
     reason.name.lower()
-    for reason in (Reason.LARGE_ERROR, Reason.HIGH_FLOOR, Reason.JUMP_BY_CHOICE, Reason.JUMP_BY_ROUNDING)
+    for reason in (
+        Reason.LARGE_ERROR,
+        Reason.NOISY_UPDATE,
+        Reason.HIGH_FLOOR,
+        Reason.JUMP_BY_CHOICE,
+        Reason.JUMP_BY_ROUNDING,
+    )
 }
 """Doubts that say only that half precision is too coarse to judge in. A whole upcast run answers them."""
 
