@@ -58,7 +58,9 @@ def update_floors(
     spread = relative(gaps.distance, gaps.peak) ** 2 >= policy.FEW_ELEMENTS
     sloped = is_parameter & spread & (units == stored) & (units > 0)
     decayed = np.maximum(units, policy.DECAY_ROUNDING * np.minimum(units, EPSILON["fp32"])) * gaps.aligned
-    along = np.where(sloped, (2 * decayed + shares * change) / policy.UPDATES.scale_margin, math.inf)
+    # A norm that is taken in half precision scales a whole update, and two twins are few for one number.
+    scaled = shares * np.where(shares > policy.NOISY_UPDATE, policy.POLICIES["bf16"].scale_margin, 1)
+    along = np.where(sloped, (2 * decayed + scaled * change) / policy.UPDATES.scale_margin, math.inf)
     return Floors(noise=units * gaps.norm + (derived + shares) * change, along=along, ceiling=math.inf)
 
 

@@ -101,8 +101,8 @@ def test_what_the_upcast_run_found_can_be_inspected_located_reproduced_saved_and
 
 def test_an_fp32_pair_is_upcast_if_its_optimizer_rounds_too_much_to_be_judged():
     muon = with_activation().replace(
-        model=lambda: nn.Sequential(nn.Linear(16, 64, bias=False), nn.Linear(64, 64, bias=False)),
-        data=lambda step: torch.randn(2, 16),  # Muon magnifies the rounding of a gradient of low rank
+        model=lambda: nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in ((16, 256), (256, 256), (256, 2)))),
+        data=lambda step: torch.randn(4, 16),
         optimizer=lambda model: torch.optim.Muon(model.parameters(), 0.01),
     )
     sharded = muon.replace(engine=engines.FSDP2())
