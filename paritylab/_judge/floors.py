@@ -29,6 +29,9 @@ def floors_from_half(gaps: Gaps, in_half: Gaps) -> np.ndarray:
     """An upcast script's floors without a twin: its errors in half precision, scaled down by the ratio of the units."""
     at = in_half.positions
     before = np.array([in_half.distance[at[key]] if key in at else 0.0 for key in gaps.keys])
+    norms = np.array([in_half.norm[at[key]] if key in at else 0.0 for key in gaps.keys])
+    # A gradient that has shrunk along with the unit is all noise, as a key bias's is.
+    before = np.where(gaps.norm < EPSILON["bf16"] * norms, np.maximum(before, norms), before)
     before = np.maximum(np.nan_to_num(before, posinf=0), EPSILON["bf16"] * gaps.norm)
     return policy.UPCAST_SPREAD * EPSILON["fp32"] / EPSILON["bf16"] * before * gaps.are(Kind.GRADIENT, Kind.LOSS)
 
