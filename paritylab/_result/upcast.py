@@ -89,7 +89,9 @@ def _typical_gradient(log: Log, step: int) -> float:
 
 def _is_not_in_the_job(own: Log, upcast: Log, about: About) -> bool:
     """Whether the first upcast finding is too large to have been rounded away, and yet the run as it is lacks it."""
-    step, margin = min(map(_order, upcast.findings), default=(-1,))[0], policy.POLICIES["fp32"].margin
+    if not upcast.findings:
+        return False
+    step, margin = min(found.step for found in upcast.findings), policy.POLICIES["fp32"].margin
     as_it_is = np.maximum(_typical_gradient(own, step), EPSILON[about.coarsest_format])
     return bool(_typical_gradient(upcast, step) > margin * as_it_is)
 
