@@ -90,7 +90,9 @@ class Recipe:
     engine: Engine = field(default_factory=Plain)
     scheduler: Callable[[Any], Any] | Sequence[Callable[[Any], Any] | None] | None = None
     """optimizer -> scheduler or a list of them, stepped after each step. Or one such function for each optimizer."""
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] = option("fp32", "Half formats mean autocast over fp32 weights")
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "fp8"] = option(
+        "fp32", "Half formats mean autocast over fp32 weights; fp8, that the model casts to float8"
+    )
     microbatches: int = option(1, "Backward passes per rank and step", minimum=1)
     clip_norm: float | None = option(None, "Clip gradients to this global norm", minimum=1e-30)
     seed: int = option(0, "Seed for the model, the data and dropout")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -66,7 +67,7 @@ def launch(
     if is_job(reference) or is_job(candidate):
         return launch_scripts(reference, candidate, settings, code)
     check_recipes(dict(zip(SIDES, (reference, candidate))), settings.steps)
-    if given := [name for name in FOR_SCRIPTS if getattr(settings, name) != getattr(Settings, name)]:
+    if given := [name for name in (*FOR_SCRIPTS, "names") if getattr(settings, name) != getattr(Settings, name)]:
         raise RecipeError(f"`{given[0]}` is for scripts and tapes. With two recipes, set what you need in the recipes.")
     reference, candidate = both = with_repeatable_data((reference, candidate), settings.steps)
     placement = place(both, settings.device, gpu_count())
@@ -103,7 +104,9 @@ def start(
     from_step: int = 0,
     dropout: Literal["auto", "off", "keep"] = "auto",
     batches: Literal["own", "taped"] = "own",
-    precision: Literal["tf32", "bf16", "fp16"] | None = None,
+    precision: Literal["tf32", "bf16", "fp16", "fp8"] | None = None,
+    ignore: str | Iterable[str] = (),
+    names: Mapping[str, str] | None = None,
     keep_files: str | os.PathLike[str] | None = None,
     max_runs: int = Settings.max_runs,
 ) -> Run:
@@ -146,8 +149,10 @@ def compare(
             settle an fp32 suspect in fp64.
         from_step: For scripts: the first step to judge. Those before it run unwatched, and need no room on the disk.
         dropout: For scripts: "off", "keep", or "auto" to turn it off if the sides cannot draw the same masks.
-        batches: For scripts: "taped" gives the side that follows the batches that the other's DataLoaders drew.
+        batches: For scripts: "taped" gives the side that follows the other side's batches.
         precision: For scripts: a coarser format that is in use where it cannot be seen, as in a compression hook.
+        ignore: For scripts: name patterns of tensors and modules that are not judged, such as "*.inv_freq".
+        names: For scripts: the candidate's names of modules or tensors, each with the reference's name for it.
         keep_files: For scripts: a folder for each run's whole log and the files that it wrote, which are otherwise
             thrown away.
         max_runs: For scripts: the most job starts, both sides together. Past it, the verdict is "inconclusive".

@@ -14,7 +14,7 @@ from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
 from paritylab._instrument.taping.plan import Probe
-from paritylab._launch.settings import Settings
+from paritylab._launch.settings import FOR_SCRIPTS, Settings
 from paritylab._locate.capture import Capture
 from paritylab._locate.in_jobs import Rerun
 from paritylab._locate.naming import place_of_difference
@@ -93,7 +93,7 @@ class ScriptInvestigator:
     def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool) -> Reproducer:
         if standalone:
             raise ParityError("A reproducer of scripts runs them where they are, and cannot stand alone. Use recipes.")
-        names = ("from_step", "dropout", "batches", "precision", "same_start", "timeout", "upcast", "max_runs")
+        names = [name for name in (*FOR_SCRIPTS, "names", "same_start", "timeout", "upcast") if name != "keep_files"]
         settings = {name: own for name in names if (own := getattr(self.settings, name)) != getattr(Settings, name)}
         sides = {side: self._from_anywhere(side) for side in self.sides}
         settings = {"steps": finding.detected_at + 1} | settings

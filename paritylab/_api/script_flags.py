@@ -9,6 +9,7 @@ from typing import Any
 
 from paritylab._api import flags
 from paritylab._api.comparison import start
+from paritylab._api.diffing import parsed_names
 from paritylab._api.run import Run
 from paritylab._core import options_of
 from paritylab._launch.settings import FOR_SCRIPTS, Settings
@@ -31,6 +32,9 @@ def add_check_flags(parser: argparse.ArgumentParser, sides: str = "a command in 
     for side in ("reference", "candidate"):
         parser.add_argument(side, help=sides)
     parser.add_argument("--steps", type=int, help="stop the jobs after this many; by default 20, or a shorter tape's")
+    ignoring = "tensors or modules that are not judged, such as '*.inv_freq'; may be repeated"
+    parser.add_argument("--ignore", action="append", default=[], metavar="PATTERN", help=ignoring)
+    parser.add_argument("--name", action="append", default=[], metavar="CANDIDATE=REFERENCE", help="a renamed module")
     add_settings(parser, (*FOR_SCRIPTS, "timeout"))
     flags.add_tolerance_flags(parser)
     parser.add_argument("--drift", action="store_true", default=None, help="also run the reference on its own")
@@ -56,5 +60,6 @@ def side_named(text: str, names: Mapping[str, Any] | None = None) -> Any:
 
 def start_check(given: argparse.Namespace, names: Mapping[str, Any] | None = None) -> Run:
     plain = {name: getattr(given, name) for name in ("steps", "drift", "same_start", "stop_at_first", "upcast")}
+    plain["names"], given.ignore = parsed_names(given.name), ",".join(given.ignore)
     settings: Any = flagged_settings(given, (*FOR_SCRIPTS, "timeout")) | {"tolerance": flags.tolerance(given)}
     return start(side_named(given.reference, names), side_named(given.candidate, names), **plain, **settings)

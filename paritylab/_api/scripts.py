@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from paritylab._api.command_differences import command_differences
 from paritylab._api.investigating_scripts import ScriptInvestigator
 from paritylab._api.run import Run
 from paritylab._backends.jobs import solo
@@ -87,14 +88,16 @@ def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str
     sides = dict(zip(SIDES, (reference, candidate)))
     given = {side: _opened(each, side, settings) for side, each in sides.items()}
     if settings.convert:
-        raise RecipeError("`convert` needs two recipes. Scripts must give their parameters the same names and shapes.")
+        raise RecipeError("`convert` needs two recipes. For scripts whose modules have other names, pass `names`.")
+    if settings.names and all(isinstance(side, Tape) for side in given.values()):
+        raise RecipeError("`names` renames a job's tensors as it runs, and both sides are tapes. Give one as a script.")
     recipes = [each for each in sides.values() if isinstance(each, Recipe)]
     first, second = _title(reference), _title(candidate)
     otherwise = ", started in different ways" * (isinstance(reference, Script) and reference != candidate)
     title = f"{second} against {first}" if first != second else f"Two runs of {first}{otherwise}"
     labels = [label for r in recipes for label in stand_ins(r, place((r,), settings.device, gpu_count()).kind)]
     about = About(title=title, steps=settings.steps - settings.from_step, stand_ins=labels, code=code, drift=False)
-    return launch_jobs(sides, given, about, settings)
+    return launch_jobs(sides, given, about.updated(command_differences(reference, candidate)), settings)
 
 
 def start_tape(source: Any, folder: str | os.PathLike[str], overwrite: bool, settings: Settings) -> Run:
@@ -124,7 +127,7 @@ def tape(
 
     Args:
         dropout: It is turned off unless this is "keep", since the side to come may not draw the same masks.
-        batches: "taped" also stores the DataLoaders' batches, for the side that will follow.
+        batches: "taped" also stores the batches, for the side that will follow.
         from_step: The first step on the tape.
         upcast: If the job uses half precision, also tape it upcast to fp32, so that small faults show against it.
         overwrite: Replace a tape that is in the folder, once the new one is whole.

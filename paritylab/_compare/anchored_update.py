@@ -40,6 +40,10 @@ def _units(context: StepContext, update: AnchoredUpdate) -> np.ndarray:
     return np.where(is_number & (units == EPSILON["fp64"]), _fine_unit(context), units)
 
 
+def _quantized_on_one_side(update: AnchoredUpdate) -> set[str]:
+    return set.symmetric_difference(*update.quantized) if update.quantized else set()
+
+
 class UpdateComparator:
     """In each step, call `prepare` after the backward pass, then `judge_clipping` if both sides clip, then `judge`."""
 
@@ -57,7 +61,9 @@ class UpdateComparator:
         odd_ranks = anchored.gaps.rank[anchored.gaps.are(Kind.GRADIENT)] if anchored else []
         self._replicas_differ = bool(np.isfinite(odd_ranks).any())
         # If the candidate clips inside its step, as DeepSpeed does, each side's update has its own norm's rounding.
-        unseen_clip = context.terms.both_clip and not candidate.keys(Kind.CLIPPED)
+        unseen_clip = context.terms.both_clip and not (
+            candidate.keys(Kind.CLIPPED) and anchored and anchored.clipping and anchored.clipping.gaps.keys
+        )
         self._clip_share = 2 * _norm_rounding(candidate) if unseen_clip else 0.0
 
     def judge_clipping(self, anchored: AnchoredPass, clipping: Clipping) -> None:
@@ -93,15 +99,38 @@ class UpdateComparator:
             is_noisy = lambda key: self._shares.get(key, (0, 0.0))[1] > policy.NOISY_UPDATE
             state.remarks.noisy_updates += [key.label for key in cleared if is_noisy(key)]
         failed = ruling.failed & ~is_attribute
-        state.enter(ruling, failed, where=~gaps.are(*CARRIED) | (gaps.distance > 0) | context.was_identical)
+        parted = self._parted(update, [key for key in gaps.keys_where(~failed) if not is_known(key)])
+        if coarse := listed(sorted(_quantized_on_one_side(update))):
+            state.remarks.unchecked.append(
+                f"Small errors in the updates of {coarse}, whose moments only one side quantizes."
+            )
+        state.enter(
+            ruling,
+            failed | [key in parted for key in gaps.keys],
+            where=~gaps.are(*CARRIED) | (gaps.distance > 0) | context.was_identical,
+        )
         departed: dict[Key, Rule] = dict.fromkeys(lone, rules.one_sided_state)
         departed |= dict.fromkeys(gaps.keys_where(failed), rules.update_beyond_floor)
+        departed |= dict.fromkeys(parted, rules.parted_replicas)
         self._report(context, update, departed, diagnosis)
         shares = np.array([self._shares.get(key, (0, 0.0))[1] for key in gaps.keys])
         if (noisy := gaps.keys_where(rules.noisy_update(gaps, shares, units, change) & ~failed)) and not self._doubted:
             self._doubted = True
             state.remarks.doubts.append(Reason.NOISY_UPDATE(step=step, name=noisy[0].label))
         return attributes
+
+    def _parted(self, update: AnchoredUpdate, keys: list[Key]) -> list[Key]:
+        """Sums that differ between ranks are only a hint, so the replicas themselves are then compared."""
+        gaps = update.gaps
+        hinted = [key for key in keys if key.kind is Kind.PARAMETER and np.isfinite(gaps.rank[gaps.positions[key]])]
+        differ = lambda side, key: bool(side.fetch([key])[key].replicas)
+        return [
+            key
+            for key in hinted
+            if rules.parted_replicas(
+                differ(update.candidate, key), differ(update.reference, key), self._replicas_differ
+            )
+        ]
 
     def _changes(self, update: AnchoredUpdate, units: np.ndarray) -> np.ndarray:
         """The norm of each tensor's change in this step. That of optimizer state is measured only if it differs."""
@@ -124,6 +153,8 @@ class UpdateComparator:
             whole = np.array([all(held.region.whole for held in update.candidate.layout[key]) for key in gaps.keys])
             shares[state_floors.repeats_exactly(gaps, whole, shares)] = 0
         inherited = self._clip_share + np.array([update.own_gradient_errors.get(key.name, 0.0) for key in gaps.keys])
+        coarse = _quantized_on_one_side(update)
+        inherited += policy.QUANTIZED_STATE * np.array([key.name in coarse for key in gaps.keys])
         shares = shares + inherited * (units > 0)
         floors = state_floors.update_floors(gaps, units, change, context.terms, state_floors.decay_gain(betas), shares)
         return rules.update_beyond_floor(gaps, floors)
@@ -146,7 +177,10 @@ class UpdateComparator:
             for kind in (Kind.OPTIMIZER, Kind.TRACKED)
         )
         state.remarks.doubts += [Reason.ONE_SIDED_TRACKING(name=key.name) for key in tracked[:1]]
-        if lone and not context.terms.same_optimizer:
+        if lone and (
+            not context.terms.same_optimizer
+            or any(key.name in quantized for key in lone for quantized in update.quantized)
+        ):
             entries = ", ".join(sorted({key.entry for key in lone}))
             unchecked = f"Optimizer state that only one side keeps ({entries}) was checked only through the updates."
             state.remarks.unchecked.append(unchecked)
@@ -171,6 +205,8 @@ class UpdateComparator:
         def explain(new: list[Key]) -> Finding:
             if new[0] in context.settings:
                 return setting_finding(step, new[0], context.settings[new[0]], *self._settings)
+            if departed[new[0]] is rules.parted_replicas:
+                return diagnosis.explain_parted(new[0])
             return diagnosis.explain(new, self._zeros, self._settings)
 
         updated = {key: departed[key] for key in sorted(departed, key=state_order) if key.kind not in CARRIED}

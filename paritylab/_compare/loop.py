@@ -19,7 +19,7 @@ from paritylab._compare.starts import judge_loaded, judge_start
 from paritylab._compare.state import ComparisonState, StepContext, worth_a_row
 from paritylab._core import GRADIENTS, Key, Kind, listed
 from paritylab._judge import Reason, Terms
-from paritylab._judge.policy import SAME_SETTING
+from paritylab._judge.policy import SAME_SETTING, SAME_STATE
 from paritylab._judge.rules import runs
 from paritylab._judge.rules.state import differing_settings
 from paritylab._measure import Facts, Snapshot
@@ -203,6 +203,12 @@ class ComparisonLoop:
             for key in snapshot.keys(Kind.PARAMETER) if snapshot else ():
                 if key.name not in self._known:
                     later[key.name] = key.name in settings or later.get(key.name, False)
+        for norms, snapshot in zip(self.state.lone_buffers.values(), snapshots):
+            keys = [key for key in norms if snapshot and key in snapshot]
+            now = self.state.meter.norms(snapshot, keys).norm if snapshot else ()
+            norms |= {
+                key: math.nan for key, norm in zip(keys, now) if not math.isclose(norm, norms[key], rel_tol=SAME_STATE)
+            }
         self.state.shared |= self._later[0].keys() & self._later[1].keys()
 
     def _with_both_names(self, finding: Finding) -> Finding:
@@ -221,6 +227,12 @@ class ComparisonLoop:
                 remarks.doubts.append(Reason.ONE_SIDED_TENSOR(side=side, has="trains", names=listed(trained)))
             elif lone:
                 remarks.unchecked.append(f"The parameters {listed(lone)}, which only the {side} was seen to have.")
+        for side, norms in self.state.lone_buffers.items():
+            # A constant buffer's effects show in the gradients. One that changes is state that the other side lacks.
+            if changing := listed([key.name for key, norm in norms.items() if math.isnan(norm)]):
+                remarks.doubts.append(Reason.ONE_SIDED_TENSOR(side=side, has="has the buffers", names=changing))
+            elif constant := listed([key.name for key in norms]):
+                remarks.unchecked.append(f"The buffers {constant}, which only the {side} has, and which never changed.")
         remarks.unchecked += self.reference.unread() + self.candidate.unread()
         remarks.doubts += runs.nothing_tested(self._steps, self.state.over)
         if 0 < len(skipped := [str(each.step) for each in self._steps if each.skipped]) < self.steps_done:

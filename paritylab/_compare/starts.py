@@ -46,9 +46,10 @@ def _only_in(side: Start, other: Start, kind: Kind) -> list[str]:
 def _note_unmatched(state: ComparisonState, candidate: Start, reference: Start) -> None:
     remarks = state.remarks
     for label, side, other in (("reference", reference, candidate), ("candidate", candidate, reference)):
-        for kind in (Kind.PARAMETER, Kind.BUFFER):
-            if names := listed(_only_in(side, other, kind)):
-                remarks.doubts.append(Reason.ONE_SIDED_TENSOR(side=label, has=f"has the {kind.value}s", names=names))
+        if names := listed(_only_in(side, other, Kind.PARAMETER)):
+            remarks.doubts.append(Reason.ONE_SIDED_TENSOR(side=label, has="has the parameters", names=names))
+        keys = [Key(Kind.BUFFER, name) for name in _only_in(side, other, Kind.BUFFER)]
+        state.lone_buffers[label] |= dict(zip(keys, state.meter.norms(side.state, keys).norm))
         remarks.doubts += [Reason.ONE_SIDED_TRACKING(name=name) for name in _only_in(side, other, Kind.TRACKED)[:1]]
     pairs = product(_only_in(reference, candidate, Kind.PARAMETER), _only_in(candidate, reference, Kind.PARAMETER))
     may_convert = candidate.convertible and candidate.state.in_full is None

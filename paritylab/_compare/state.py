@@ -26,6 +26,8 @@ class ComparisonState:
     rows: StepRows = field(default_factory=StepRows)
     shared: frozenset[str] = frozenset()
     """The parameters that both sides have. The others have been reported at the start."""
+    lone_buffers: dict[str, dict[Key, float]] = field(default_factory=lambda: {"candidate": {}, "reference": {}})
+    """For each side, the buffers that the other lacks, with their first norms. That is NaN once one has changed."""
     over: bool = False
     """Nothing more can be judged."""
     capture: Callable[[int, str, Snapshot, Snapshot | None], None] = lambda step, stage, candidate, reference: None

@@ -1,7 +1,7 @@
 """Number formats by name."""
 
-EPSILON = {"fp64": 2.0**-52, "fp32": 2.0**-23, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
-"""Each format's rounding unit."""
+EPSILON = {"fp64": 2.0**-52, "fp32": 2.0**-23, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7, "fp8": 2.0**-3}
+"""Each format's rounding unit. That of float8 is e4m3's."""
 FP16_SMALLEST = 2.0**-24
 """The smallest positive fp16 value."""
 

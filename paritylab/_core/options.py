@@ -18,8 +18,10 @@ HalfFormat = Literal["bf16", "fp16"]
 ReduceFormat = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FORMATS = {dtype: name for name, dtype in DTYPES.items()}
+FLOAT8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz
+FORMATS |= dict.fromkeys(FLOAT8, "fp8")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8": "fp8"}
 
 
 def option(default: Any, help: str, *, minimum: float | None = None) -> Any:

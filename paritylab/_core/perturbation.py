@@ -17,7 +17,7 @@ def perturb(tensors: Sequence[Tensor], amount: float, seed: int) -> None:
     """Move each value by a random share of itself. Opposite amounts under neighbouring seeds move opposite ways."""
     generators: dict[torch.device, torch.Generator] = {}
     for tensor in tensors if amount else ():
-        if format_of(tensor.dtype) is not None:
+        if format_of(tensor.dtype) not in (None, "fp8"):
             if tensor.device not in generators:
                 generators[tensor.device] = torch.Generator(tensor.device).manual_seed(seed // 2)
             dtype = torch.float64 if abs(amount) < EPSILON["fp32"] else torch.float32

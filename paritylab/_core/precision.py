@@ -1,6 +1,7 @@
 """Number formats in torch: dtypes, autocast, and TF32 on a GPU or emulated."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -28,6 +29,15 @@ tf32_allowed = True
 
 def format_of(dtype: torch.dtype) -> str | None:
     return FORMATS.get(dtype.to_real() if dtype.is_complex else dtype)
+
+
+@functools.cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's MPS and some of Intel's GPUs have no fp64."""
+    try:
+        return torch.ones(1, device=device).double().dtype
+    except (TypeError, RuntimeError):
+        return torch.float32
 
 
 def rounded(tensor: Tensor, name: str) -> Tensor:

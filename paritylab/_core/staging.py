@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.futures import Future
 
 from paritylab._core.interception import intercepted, run_kernel
-from paritylab._core.torch_private import COLLECTIVES, RECEIVES, boxed_work, unboxed_work
+from paritylab._core.torch_private import RECEIVES, boxed_work, transfers, unboxed_work
 from paritylab._core.trees import map_tensors, named_tensors
 
 
 def staged_through_host(kind: str) -> AbstractContextManager[None]:
     """While it lasts, process groups carry tensors of this kind of device as copies on the host."""
-    return intercepted("c10d", (*COLLECTIVES, *RECEIVES, "send"), functools.partial(_stage, kind))
+    return intercepted("c10d", transfers(), functools.partial(_stage, kind))
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -23,6 +23,12 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 """A count of the writes in place."""
 
 
+def as_plain(tensor: Tensor) -> Tensor:
+    """A subclass that holds its own values, as a plain tensor on the same memory. None of its methods is called."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return Tensor._make_subclass(Tensor, tensor, False)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
@@ -95,6 +101,21 @@ without_autocast = torch._C._DisableAutocast
 without_torch_functions = torch._C.DisableTorchFunction
 in_functorch_transform = torch._C._are_functorch_transforms_active
 
+
+def remove_function_mode(mode: Any) -> None:
+    """Leave a TorchFunctionMode, also if the script has entered others since. Nothing happens if it is not active."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def run_cast(*args: Any, **kwargs: Any) -> Tensor:
+    """The kernel of `CAST`, past any that stands in for it."""
+    return CAST._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+CAST_NAME, SCALED_PRODUCT = "_to_copy", "_scaled_mm"
 CAST = torch.ops.aten._to_copy.default
 COPIES = "_to_copy", "_unsafe_view", "clone"
 """Operators that run or not depending on a tensor's format and layout."""
@@ -183,6 +204,17 @@ without_compiler = torch._disable_dynamo
 """As `torch.compiler.disable`, but it imports the compiler only once the function is called."""
 
 
+set_frame_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+"""Sets what compiles the Python functions that this thread calls, or None. Returns what did so before."""
+
+
+def never_compile(function: Any) -> None:
+    """Its own frame then always runs as it is. The functions that it calls may still be compiled."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 COMPILER_BACKENDS = ("_TorchCompileInductorWrapper", "_TorchCompileWrapper")
 """The classes in `torch` whose call compiles one graph for `torch.compile`."""
 
@@ -237,12 +269,13 @@ class ChoosesGradients:
 
 # Process groups
 
-# c10d's operators. All but `send` leave their result in their first argument.
-COLLECTIVES = (
-    "_allgather_base_", "_reduce_scatter_base_", "allgather_", "allgather_coalesced_",
-    "allgather_into_tensor_coalesced_", "allreduce_", "allreduce_coalesced_", "alltoall_", "alltoall_base_", "barrier",
-    "broadcast_", "gather_", "reduce_", "reduce_scatter_", "reduce_scatter_tensor_coalesced_", "scatter_",
-)  # fmt: skip
+
+def transfers() -> list[str]:
+    """This release's operators of c10d that move tensors. All but `send` leave their result in their first argument."""
+    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    return [name for name in names if "Work" in str(getattr(torch.ops.c10d, name).default._schema)]
+
+
 RECEIVES = ("recv_", "recv_any_source_")
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from paritylab._core.digests import digest_of
 from paritylab._core.errors import RecipeError
 
 
@@ -114,4 +114,4 @@ def as_bytes(tensor: Tensor) -> Any:
 def row_digests(batch: Any) -> dict[str, list[int]]:
     """A digest of each row of each tensor. They tell equal rows from unequal ones and reveal no values."""
     rows = {name: as_bytes(t).reshape(len(t), -1) for name, t in named_tensors(batch).items() if t.dim() and t.numel()}
-    return {name: list(map(xxhash.xxh3_64_intdigest, own)) for name, own in rows.items()}
+    return {name: list(map(digest_of, own)) for name, own in rows.items()}

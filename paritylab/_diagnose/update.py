@@ -46,6 +46,15 @@ class UpdateDiagnosis:
                 )
                 room -= math.prod((update.reference if key in update.reference else update.candidate).shape(key))
 
+    def explain_parted(self, key: Key) -> Finding:
+        signature = Signature(
+            Pattern.ONE_RANK,
+            "The ranks got the same gradients, and updated their replicas to different values.",
+            advice="Look for random numbers in the update, as in stochastic rounding, and draw the same on all ranks.",
+        )
+        gaps = self._update.gaps
+        return plain_finding(self._step, key, signature, gaps.error[gaps.positions[key]], 0)
+
     def explain(self, departed: list[Key], zeros: Collection[str], settings: tuple[Settings, Settings]) -> Finding:
         """`zeros` are gradients that the candidate has as zeros in place of None. Its `settings` come first."""
         step, key, gaps = self._step, departed[0], self._update.gaps

@@ -14,7 +14,17 @@ from paritylab._instrument.first_step import FirstStep
 from paritylab._instrument.networks import Network
 from paritylab._state import StateReader, is_a, members_of
 
-_LIBRARIES = ("accelerate", "deepspeed", "fairscale", "lightning", "peft", "transformers")
+_LIBRARIES = (
+    "accelerate",
+    "bitsandbytes",
+    "deepspeed",
+    "fairscale",
+    "lightning",
+    "peft",
+    "torchao",
+    "transformers",
+    "trl",
+)
 WRAPPERS = "DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "ShardedDataParallel", "DeepSpeedEngine"
 
 
@@ -31,14 +41,14 @@ def describe_job(networks: Sequence[Network], reader: StateReader, first: FirstS
     devices = [*first.loss_devices, *(slot.value.values.device for slot in slots[:1])]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     wrappers = [name for name in WRAPPERS if any(is_a(module, name) for module in modules)]
-    pairs = list(zip(members_of(reader.optimizer), members_of(reader.local_optimizer)))
-    wrappers += [type(outer).__name__ for outer, inner in pairs if outer is not inner]
+    inner = members_of(reader.local_optimizer)
+    wrappers += [type(outer).__name__ for outer in members_of(reader.optimizer) if all(outer is not i for i in inner)]
     # Another network, such as a frozen teacher, may be kept in a coarser format than what is trained.
-    trained = [slot for slot in slots if slot.holder.requires_grad or slot.group] or slots
+    trained = [slot for slot in slots if slot.is_trained] or slots
     return {
         "ranks": str(rank_and_size()[1]),
         "wrappers": ", ".join(wrappers).replace("FSDPModule", "FSDP2") or "none",
-        "optimizer": " + ".join(type(inner).__name__ for _, inner in pairs if inner.param_groups) or "by hand",
+        "optimizer": " + ".join(dict.fromkeys(type(each).__name__ for each in inner if each.param_groups)) or "by hand",
         "precision": first.precision(modules, device),
         "weights": coarsest(*(format_of(slot.value.values.dtype) for slot in trained)),
         "twin": str(twin),

@@ -31,6 +31,9 @@ class Action:
     def state_found(self, optimizer: Any) -> None:
         """Once a new network, or this new `optimizer`, can be read; and once more when `from_step` is reached."""
 
+    def model_given(self, module: nn.Module, arguments: list[Any]) -> None:
+        """Before such a call with gradients enabled. An action may replace the args and kwargs in the list."""
+
     def run_model(self, forward: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """In place of each outermost module call, which it must make itself."""
         return forward(module, *args, **kwargs)

@@ -1,10 +1,12 @@
 """Finding the model among the modules that a script calls."""
 
+import dataclasses
+import sys
 import traceback
 import types
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from paritylab._state import is_a, unwrapped
 # How far the search for networks goes: a trainer's callback's average lies five objects deep.
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 6, 2000, 256
 _NOT_FOLLOWED = (type, types.ModuleType, types.FunctionType, Tensor)
+_LEAVES = (*_NOT_FOLLOWED, str, bytes, int, float, type(None))
 
 
 def _weight(module: nn.Module) -> tuple[int, int]:
@@ -88,35 +91,70 @@ def is_copy(module: nn.Module, original: nn.Module) -> bool:
     return first <= second or second <= first
 
 
-def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
+def _members(value: Any) -> list[tuple[Any, Any]]:
+    """What a list, a dict or an object holds, each with its index, key or attribute name."""
     if type(value) in (list, tuple):
-        return [(name, member) for member in value[:_MOST_MEMBERS]]
+        return list(enumerate(value[:_MOST_MEMBERS]))
     if type(value) is not dict:
         if issubclass(type(value), _NOT_FOLLOWED) or not type(value).__dictoffset__:
-            return ()
+            return []
         try:
-            value = dict(object.__getattribute__(value, "__dict__"))  # bypasses the user's __getattribute__
+            own = dict(object.__getattribute__(value, "__dict__"))  # bypasses the user's __getattribute__
         except Exception:  # an asyncio.Task has room for attributes but no __dict__, and a proxy's may raise anything
-            return ()
-    return [(key if type(key) is str else name, member) for key, member in list(value.items())[:_MOST_MEMBERS]]
+            return []
+        is_module = issubclass(type(value), nn.Module)
+        value = {name: each for name, each in own.items() if not (is_module and name.startswith("_"))}
+    return list(value.items())[:_MOST_MEMBERS]
+
+
+def _frames() -> list[types.FrameType]:
+    frames = (frame for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))))
+    return [f for f in frames if not f.f_globals.get("__name__", "").startswith(("torch.", "paritylab._instrument"))]
+
+
+@dataclasses.dataclass
+class Variable:
+    """A value that the script holds, and the way to it from a function's local variable."""
+
+    name: str
+    value: Any
+    code: types.CodeType
+    path: tuple[Any, ...]
+
+    def current(self) -> Any:
+        """What lies there now. Once the function has returned, it is what lay there last."""
+        for frame in (frame for frame in _frames() if frame.f_code is self.code):
+            value = frame.f_locals.get(self.path[0])
+            for key in self.path[1:]:
+                value = next(
+                    (each for own, each in _members(value) if own is key or (type(own) is str and own == key)), None
+                )
+            self.value = self.value if value is None else value
+        return self.value
+
+
+def variables_in_reach() -> Iterator[Variable]:
+    """The script's variables and the objects within them, nearest first. Each is named after what holds it."""
+    named = ((frame, name, value) for frame in _frames() for name, value in list(frame.f_locals.items()))
+    level = [Variable(name, value, frame.f_code, (name,)) for frame, name, value in named if not name.startswith("_")]
+    seen: set[int] = set()
+    for _ in range(_DEEPEST):
+        level, this = [], level[:_MOST_OBJECTS]
+        for held in this:
+            if id(held.value) not in seen:
+                seen.add(id(held.value))
+                yield held
+                level += [
+                    Variable(key if type(key) is str else held.name, each, held.code, (*held.path, key))
+                    for key, each in _members(held.value)
+                    if not issubclass(type(each), _LEAVES)
+                ]
 
 
 def modules_in_reach() -> dict[nn.Module, str]:
     """The modules that the script holds in variables, or in objects within them, each with its variable's name."""
-    level: list[tuple[str, Any]] = []
-    for frame, _ in reversed(list(traceback.walk_stack(None))):
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "paritylab._instrument")):
-            level += [(name, value) for name, value in list(frame.f_locals.items()) if not name.startswith("_")]
-    found: dict[nn.Module, str] = {}
-    seen: set[int] = set()
-    for _ in range(_DEEPEST):
-        level, this = [], level[:_MOST_OBJECTS]
-        for name, value in this:
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if not issubclass(type(value), nn.Module):
-                level += _members(name, value)
-            elif type(value).__hash__ is not None:
-                found[value] = name if name.isidentifier() and name != "self" else type(value).__name__
-    return found
+    return {
+        held.value: held.name if held.name.isidentifier() and held.name != "self" else type(held.value).__name__
+        for held in variables_in_reach()
+        if issubclass(type(held.value), nn.Module) and type(held.value).__hash__ is not None
+    }

@@ -79,7 +79,7 @@ class FirstStep:
         self.dropout = False
         self.smooth = True
         self.loss_devices: list[torch.device] = []
-        self._formats: set[str | None] = set()
+        self.formats: set[str | None] = set()
         self.compiled = False
         self.autocast: str | None = None
         self._trained: Counter[str | None] = Counter()
@@ -95,10 +95,10 @@ class FirstStep:
         for kind in {"cpu", "cuda", *(weight.device.type for weight in weights)}:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 self.autocast = format_of(torch.get_autocast_dtype(kind))
-                self._formats.add(self.autocast)
+                self.formats.add(self.autocast)
         for weight in weights:
             self._trained[format_of(weight.dtype)] += weight.numel() * weight.requires_grad
-        self._formats.update(_formats_of_weights(module))
+        self.formats.update(_formats_of_weights(module))
         self.dropout |= _drops(module)
         self.compiled |= is_a(module, "OptimizedModule")
 
@@ -109,10 +109,10 @@ class FirstStep:
         for node in nodes_behind(root):
             if node.name() == "CompiledFunctionBackward":
                 self.compiled = True
-                self._formats |= {format_of(tensor.dtype) for tensor in saved_tensors(node)} & {"bf16", "fp16"}
+                self.formats |= {format_of(tensor.dtype) for tensor in saved_tensors(node)} & {"bf16", "fp16", "fp8"}
 
     def precision(self, all_modules: list[nn.Module], device: torch.device) -> str:
         """The coarsest format in use. If any part is compiled, every module of the model counts as called."""
         modules = all_modules if self.compiled else ()
         hidden = (name for module in modules for name in _formats_of_weights(module, device.type == "cuda"))
-        return coarsest(*sorted(filter(None, {*self._formats, *hidden})))  # sorted, so fp16 comes before its equal tf32
+        return coarsest(*sorted(filter(None, {*self.formats, *hidden})))  # sorted, so fp16 comes before its equal tf32

@@ -1,6 +1,7 @@
-"""Whether a forward pass drew random numbers, and on which kind of device. No generator is moved or waited for."""
+"""Whether a forward pass drew random numbers, and on which kind of device. Reading a generator does not move it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,10 @@ from paritylab._measure.checksums import host_digest
 
 def state_of(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    torch.set_rng_state(state) if device.type == "cpu" else getattr(torch, device.type).set_rng_state(state, device)
 
 
 class Generators:
@@ -32,6 +37,18 @@ class Generators:
         """Returns a digest of the state of the generator that a model's dropout draws from."""
         self._marks = {device: self._state(device) for device in self._devices}
         return host_digest(self._marks[max(self._marks, key=lambda device: device.type != "cpu")])
+
+    @contextlib.contextmanager
+    def other_numbers(self, seed: int) -> Iterator[None]:
+        """For a twin. A generator from which the code within draws nothing is put back as it was."""
+        before = {device: state_of(device) for device in self._devices}
+        others = {device: torch.Generator(device).manual_seed(seed).get_state() for device in before}
+        for device, state in others.items():
+            _set_state(device, state)
+        yield
+        for device, state in others.items():
+            if torch.equal(self._state(device), state):
+                _set_state(device, before[device])
 
     def drawn_from(self) -> set[str]:
         """The kinds of device whose generators have been used since `mark`."""

@@ -10,6 +10,7 @@ from torch.optim import optimizer as optimizer_hooks
 from torch.utils.data import get_worker_info
 
 from paritylab._core import named_tensors
+from paritylab._core.torch_private import without_compiler
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler, Patch
 
@@ -19,17 +20,17 @@ def attach(job: Observer) -> None:
     patches, tell = job.patches, job.tell
     for handle in (
         module_hooks.register_module_module_registration_hook(functools.partial(job.guarded, job.family.registered)),
-        optimizer_hooks.register_optimizer_step_pre_hook(functools.partial(_before_step, job)),
-        optimizer_hooks.register_optimizer_step_post_hook(functools.partial(_after_step, job)),
+        optimizer_hooks.register_optimizer_step_pre_hook(without_compiler(functools.partial(_before_step, job))),
+        optimizer_hooks.register_optimizer_step_post_hook(without_compiler(functools.partial(_after_step, job))),
     ):
         patches.callback(handle.remove)
     patches.around(Patch.MODULE_CALL, functools.partial(_forward, job))
     patches.around(Patch.BACKWARD, functools.partial(_backward, job))
     patches.around(Patch.DEEPSPEED_STEP, functools.partial(_deepspeed_step, job))
-    patches.before(Patch.OPTIMIZER_BUILT, lambda *_, **__: tell(job.optimizer_built))
+    patches.before(Patch.OPTIMIZER_BUILT, lambda optimizer, *_, **__: tell(job.optimizer_built, optimizer))
     patches.before(Patch.GRAPH_CAPTURE, lambda *_, **__: tell(job.close_substep_if_over))
-    patches.before(Patch.CLIP, lambda *_, **__: tell(job.clipping, False))
-    patches.before(Patch.CLIP_BY_GIVEN_NORM, lambda *_, **__: tell(job.clipping, True))
+    patches.before(Patch.CLIP, lambda given=None, *_, **__: tell(job.clipping, False, given))
+    patches.before(Patch.CLIP_BY_GIVEN_NORM, lambda given=None, *_, **__: tell(job.clipping, True, given))
     patches.before(Patch.SCALE_LOSS, lambda scaler, *_, **__: tell(job.loss_scaled, scaler))
     patches.before(Patch.UNSCALE, lambda *_, **__: tell(job.scaler_inspecting))
     patches.before(Patch.SCALER_STEP, lambda _, optimizer, *args, **kwargs: tell(job.scaler_stepping, optimizer))
@@ -46,7 +47,9 @@ def _forward(job: Observer, original: Handler, module: Any, /, *args: Any, **kwa
     if get_worker_info() is not None:  # a DataLoader's worker process has inherited the hooks
         return original(module, *args, **kwargs)
     with_gradients = torch.is_grad_enabled()
-    job.tell(job.model_called, module, (args, kwargs), with_gradients)
+    arguments: list[Any] = [args, kwargs]
+    job.tell(job.model_called, module, arguments, with_gradients)
+    args, kwargs = arguments
     if with_gradients:
         job.tell(job.module_called, module)
     with job.inside("forward"):
@@ -63,7 +66,7 @@ def _backward(job: Observer, original: Handler, /, *args: Any, **kwargs: Any) ->
     root = roots[0] if isinstance(roots, tuple | list) and len(roots) == 1 else roots
     has_gradient = bool(named_tensors([args[1:2], kwargs.get("grad_tensors")]))
     job.tell(job.backward_called, root if isinstance(root, Tensor) else None, has_gradient)
-    with job.inside("backward"):
+    with job.inside("backward"), job.noting_gradients():
         outcome = job.wrapped("run_backward", original)(*args, **kwargs)
     job.tell(job.backward_returned)
     return outcome

@@ -13,6 +13,7 @@ Invariants:
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,30 +23,22 @@ from torch import Tensor, nn
 from paritylab._core import Kind
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.discovery import Family, has_parameters, is_copy, modules_in_reach
+from paritylab._instrument.copies import Copies
+from paritylab._instrument.discovery import Family, has_parameters, modules_in_reach
 from paritylab._instrument.first_step import FirstStep
 from paritylab._instrument.generators import Generators
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.patches import Handler, Patches
+from paritylab._instrument.probes import WeightProbe
+from paritylab._instrument.shadows import Shadow
 from paritylab._instrument.substep import SubStep
-from paritylab._measure.checksums import checksums
 from paritylab._state import Shards, held_by, read_gradients, shard_of, unwrapped
+from paritylab._state.masters import Masters
+from paritylab._state.optimizers import innermost
 from paritylab._state.shards import Slot
 from paritylab._store.downloads import Later
+from paritylab._store.layouts import Layout
 from paritylab._store.packing import UNSCALED
-
-_PROBED = 4
-_Probed = tuple[list[nn.Parameter], list[int]]
-
-
-def _probe(parameters: Iterable[Tensor]) -> list[int]:
-    """Digests of a few of the parameters, which suffice to show whether the network has been updated."""
-    dense = [shard_of(parameter).values for parameter in parameters if not parameter.is_sparse]
-    return checksums([*dense[:: len(dense) // _PROBED + 1], *dense[-1:]])
-
-
-def _has_changed(probed: _Probed) -> bool:
-    return _probe(probed[0]) != probed[1]
 
 
 class Observer:
@@ -66,8 +59,12 @@ class Observer:
         self.reader = JobReader([])
         self.called: dict[nn.Module, bool] = {}
         """Top-level modules, and whether each was called with gradients enabled."""
-        self._copies: dict[nn.Module, list[int]] = {}
-        """Networks that may be weight averages, with digests of a few weights. They are read once those change."""
+        self._copies, self.masters = Copies(self.family, self.remark), Masters()
+        self.layout: Callable[[], Layout] = Layout
+        self._built: list[weakref.ref[Any]] = []
+        self.unread: dict[str, None] = {}
+        """Parameters that are trained with a gradient or a master copy that could not be found."""
+        self._without_gradient: dict[str, WeightProbe] = {}
         self.first, self.generators, self.substep = FirstStep(), Generators(), SubStep()
         self._round: list[Any] = []
         """The optimizers that have stepped in the step under way."""
@@ -77,9 +74,9 @@ class Observer:
         self._slots: list[Slot] = []
         """Where the parameters were at the last update."""
         self._slots_reader = self.reader
-        self._probed: _Probed | None = None
+        self._probed: WeightProbe | None = None
         """Digests of a few weights after the last backward pass, to notice an update by hand."""
-        self._probed_at_call: _Probed | None = None
+        self._probed_at_call: WeightProbe | None = None
         """The same before the first forward pass. A wrapper that only swaps weights in and out restores these."""
         self.remarks: list[str] = []
         self.active = self.seen_backward = self.expects_optimizer = False
@@ -136,6 +133,8 @@ class Observer:
     def before_reading(self) -> None:
         for action in self.actions:
             action.before_reading()
+        if not self.steps:
+            self.masters.find_gradients(slot.holder for slot in self.reader.own_slots())
 
     def state_found(self, optimizer: Any = None) -> None:
         for action in self.actions:
@@ -168,9 +167,48 @@ class Observer:
     # Networks
 
     def set_networks(self, networks: list[Network]) -> None:
-        self.networks, self.reader = networks, JobReader(networks, self.optimizers)
+        self.networks, self.reader = networks, JobReader(networks, self.optimizers, self.masters, self.layout())
+        self._pair_masters()
         for network in networks:
             self.generators.add_devices_of(network.root)
+
+    def known_optimizers(self) -> list[Any]:
+        """Those that have stepped, and those that have only been built so far."""
+        built = (reference() for reference in self._built)
+        return [*self.optimizers, *(each for each in built if hasattr(each, "param_groups"))]
+
+    def _held(self) -> list[Tensor]:
+        return list({id(each): each for optimizer in self.known_optimizers() for each in held_by(optimizer)}.values())
+
+    def _unheld(self) -> list[Slot]:
+        """Trained parameters that no optimizer holds. Those of DeepSpeed and FSDP1 are accounted for."""
+        own = (slot for slot in self.reader.own_slots() if slot.offset is None and slot.holder.requires_grad)
+        return [slot for slot in own if id(slot.holder) not in self.masters.held]
+
+    def _strangers(self) -> list[Tensor]:
+        """What optimizers hold besides the parameters of modules."""
+        roots = [*modules_in_reach(), *(network.root for network in self.networks)]
+        inside = {id(parameter) for root in roots for parameter in root.parameters()}
+        return [each for each in self._held() if id(each) not in inside]
+
+    def _pair_masters(self) -> None:
+        self.masters.held = set(map(id, self._held()))
+        if self.masters.held and (unheld := self._unheld()):
+            self.masters.pair([slot.holder for slot in unheld], self._strangers())
+
+    def _note_unread(self, optimizer: Any) -> None:
+        """As an optimizer first steps. A parameter without a gradient counts only if the step then changes it."""
+        slots, own = self.reader.slots(), set(map(id, held_by(optimizer)))
+        read = {id(slot.holder) for slot in slots}
+        if any(id(each) in own - read and each.grad is not None for each in self._strangers() if own - read):
+            unheld = (slot for slot in self._unheld() if id(slot.holder) in read)
+            self.unread |= dict.fromkeys(slot.name for slot in unheld if self.masters.got_gradient(slot.holder))
+        lacking = (slot for slot in slots if slot.gradient is None and id(slot.holder) in own)
+        self._without_gradient = {
+            slot.name: WeightProbe(lambda holder=slot.holder: [holder])  # type: ignore[misc]
+            for slot in lacking
+            if self.masters.got_gradient(slot.holder)
+        }
 
     def is_new(self, root: nn.Module) -> bool:
         known = {id(module) for network in self.networks for module in network.root.modules()}
@@ -181,7 +219,7 @@ class Observer:
         """Read this network from now on, under the name of the variable that holds it."""
         if not self.is_new(root):
             return
-        names = modules_in_reach()
+        names: dict[nn.Module, str] = {root: root.variable.name} if isinstance(root, Shadow) else modules_in_reach()
         name = names.get(root) or names.get(unwrapped(root)) or type(unwrapped(root)).__name__
         taken = {other.partition(".")[0] for other in self.reader.modules()}
         name = next(free for number in range(len(taken) + 1) if (free := f"{name}{number or ''}") not in taken)
@@ -196,13 +234,13 @@ class Observer:
         self.state_found()
 
     def look_for_copies(self, at_once: bool) -> None:
-        for root in dict.fromkeys(map(self.family.top, modules_in_reach())):
-            if self.is_new(root) and any(is_copy(root, network.root) for network in self.networks):
-                self.add_network(root) if at_once else self._copies.setdefault(root, _probe(root.parameters()))
+        for root in self._copies.modules(self.networks, self.is_new, at_once):
+            self.add_network(root)
+        for shadow in self._copies.lists(self.networks, self.reader, self._held(), at_once):
+            self.add_network(shadow)
 
     def _add_changed_copies(self) -> None:
-        for root in [root for root, probe in self._copies.items() if probe != _probe(root.parameters())]:
-            del self._copies[root]
+        for root in self._copies.changed():
             self.add_network(root)
         if self.whole_job and self.steps.bit_count() == 1:  # an average may be made late, and looking takes time
             self.look_for_copies(at_once=False)
@@ -216,17 +254,22 @@ class Observer:
         self.optimizers += [optimizer] * (optimizer not in self.optimizers)
         inner = engine and unwrapped(engine)  # only the engine knows the fp32 copies
         self.set_networks([n._replace(root=engine) if unwrapped(n.root) is inner else n for n in self.networks])
+        self.masters.find_gradients(slot.holder for slot in self.reader.own_slots())
+        self.masters.confirm(held)
         for root in modules_in_reach() if self.reader.outside() else ():
             if any(id(parameter) in held for parameter in root.parameters()):
                 self.add_network(self.family.top(root))
+        if engine is None:
+            self._note_unread(optimizer)
         self.state_found(optimizer)
 
     # Events, from hooks.py
 
     def _slots_now(self) -> list[Slot]:
         """After an evaluation, FSDP leaves gathered copies in the modules. The shards are still where they were."""
-        known = {slot.name: slot for slot in self._slots}
-        if self.reader is not self._slots_reader:
+        shadows = tuple(network.prefix for network in self.networks if isinstance(network.root, Shadow))
+        known = {slot.name: slot for slot in self._slots if not slot.name.startswith(shadows)}
+        if self.reader is not self._slots_reader or shadows:
             return [known.get(slot.name, slot) for slot in self.reader.slots()]
         for slot in self._slots:
             if slot.offset is None:
@@ -236,7 +279,7 @@ class Observer:
     def updated_by_hand(self) -> bool:
         """Whether the weights have changed since the last backward pass, although no optimizer has stepped."""
         probes = filter(None, (self._probed, self._probed_at_call))
-        return not self.substep.stepped and bool(self._probed) and all(map(_has_changed, probes))
+        return not self.substep.stepped and bool(self._probed) and all(probe.has_changed() for probe in probes)
 
     def close_substep_if_over(self) -> None:
         substep = self.substep
@@ -251,12 +294,14 @@ class Observer:
                     action.substep_closed(substep)
             self.substep = SubStep()
 
-    def optimizer_built(self) -> None:
+    def optimizer_built(self, optimizer: Any) -> None:
+        self._built.append(weakref.ref(optimizer))
         self.expects_optimizer = self._newly_built = True
         self.optimizers_built += 1
         self.patches.apply_late()  # `scaler.scale(model(x))` looks its method up before the first model call
 
-    def model_called(self, module: nn.Module, arguments: tuple[Any, ...], with_gradients: bool) -> None:
+    def model_called(self, module: nn.Module, arguments: list[Any], with_gradients: bool) -> None:
+        """`arguments` are the call's args and kwargs, which an action may replace."""
         if with_gradients:
             self.patches.apply_late()
         # Neither the further passes of an optimizer's closure count, nor modules such as image transforms.
@@ -270,7 +315,9 @@ class Observer:
         if with_gradients:
             if self.expects_optimizer and not (self.optimizers or self._probed_at_call) and has_parameters(module):
                 trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-                self._probed_at_call = (trained, _probe(trained)) if trained else None
+                self._probed_at_call = WeightProbe(lambda: trained) if trained else None
+            for action in self._while_active():
+                action.model_given(module, arguments)
             self.substep.add_inputs(arguments, rank_and_size()[0], self.keeps_inputs)
             self.substep.streams.append(self.generators.mark())
 
@@ -305,6 +352,14 @@ class Observer:
         if root is not None and root.numel() == 1:
             self.substep.add_loss(root)
 
+    def noting_gradients(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds each outermost backward pass."""
+        called = (module for module, with_gradients in self.called.items() if with_gradients)
+        parameters = (
+            {id(p): p for module in called for p in module.parameters()} if self.active and not self.steps else {}
+        )
+        return self.masters.noting_gradients(parameters.values())
+
     def backward_returned(self) -> None:
         for action in self.actions:
             action.after_backward()
@@ -313,7 +368,7 @@ class Observer:
         # No optimizer has stepped yet, so the script may be one that updates its weights by hand.
         trained = [p for module, with_gradients in self.called.items() if with_gradients for p in module.parameters()]
         trained = [parameter for parameter in trained if parameter.grad is not None]
-        self._probed = trained, _probe(trained)
+        self._probed = WeightProbe(lambda: trained)
         if trained and not self.expects_optimizer:
             self.before_reading()
             gradients = read_gradients(self.reader)
@@ -341,7 +396,7 @@ class Observer:
 
     def scaler_stepping(self, optimizer: Any) -> None:
         self.scaler_inspecting()
-        if self.substep.scaler and optimizer:
+        if self.substep.scaler and optimizer is not None:
             self.substep.awaited.append(optimizer)
 
     def scaler_updating(self) -> None:
@@ -358,13 +413,18 @@ class Observer:
         for action in self._while_active():
             action.gradients(shards, scale, final)
 
-    def clipping(self, norm_taken: bool) -> None:
+    def clipping(self, norm_taken: bool, tensors: Any) -> None:
         substep = self.substep
         if substep.clipped or substep.updating or not substep.backward_passes:
             return
         self.before_reading()
         substep.clipped, substep.norm_taken, substep.scale_when_clipped = True, norm_taken, substep.pending_scale
+        given = tensors if isinstance(tensors, list | tuple) else ()  # a generator must not be used up
+        self.masters.clipped = {
+            id(each) for tensor in given for each in (tensor, tensor.grad if tensor.is_leaf else None)
+        }
         unread = {key: shard for key, shard in read_gradients(self.reader).items() if key.name not in substep.trained}
+        self.masters.clipped = ()
         self._gradients(unread, substep.pending_scale, final=False)
 
     def stepping(self, optimizer: Any, engine: Any) -> None:
@@ -397,8 +457,9 @@ class Observer:
         with self.reader.unchanged():
             gradients = read_gradients(self.reader, Kind.CLIPPED if substep.clipped else Kind.GRADIENT)
             substep.add_settings(self.reader.settings())
-            if len(self.optimizers) > 1:  # each one's gradients are read at its own step
-                others = self.reader.held(self.optimizers) - self.reader.held([optimizer])
+            known = self.known_optimizers() if self.steps == 1 else self.optimizers
+            if len(known) > 1:  # each one's gradients are read at its own step
+                others = self.reader.held(known) - self.reader.held([optimizer, innermost(optimizer)])
                 gradients = {key: shard for key, shard in gradients.items() if key.name not in others}
         substep.trained |= {key.name for key in gradients}
         substep.stepped.append(optimizer)
@@ -409,6 +470,8 @@ class Observer:
         if substep.updating:
             substep.updating = False
             substep.skipped |= getattr(optimizer, "overflow", False) is True
+            self.unread |= {name: None for name, probe in self._without_gradient.items() if probe.has_changed()}
+            self._without_gradient = {}
             self._slots, self._slots_reader = self.reader.slots(), self.reader
             with self.reader.unchanged(self._slots):
                 for action in self._while_active():

@@ -17,11 +17,14 @@ import torch
 
 from paritylab._core import ParityError, patched
 from paritylab._core.torch_private import (
+    CAST_NAME,
     CLIP_WITH_NORM,
     COMPILER_BACKENDS,
     LOADER_ITERATOR,
     OPEN_FOR_SAVING,
     TOTAL_NORM,
+    never_compile,
+    set_frame_compiler,
     temporary_kernels,
     without_compiler,
 )
@@ -79,6 +82,7 @@ class Patch(Enum):
         "torch:ops.aten.native_dropout",
         "torch:ops.aten.native_dropout_backward",
     )
+    CAST = "Only a cast shows that a module computes in float8", f"torch:ops.aten.{CAST_NAME}"
     AUTOCAST = "In an upcast run, autocast must cast to fp32", "torch.amp:autocast.__init__"
     DEFAULT_DTYPE = "In an upcast run, new tensors must be wide", "torch:set_default_dtype"
     LITERAL = "These round their numbers before any operator sees them", "torch:tensor", "torch:as_tensor"
@@ -133,12 +137,16 @@ class Patches(contextlib.ExitStack):
 
         self.around(patch, handler)
 
-    def kernels(self, patch: Patch, handler: Handler) -> None:
+    def kernels(self, patch: Patch, handler: Handler, below_autograd: bool = False) -> None:
         """Call `handler(name, *args, **kwargs)` in place of each of these operators, on every kind of device."""
         library = self.enter_context(temporary_kernels("aten"))
         for _, name in (found for target in patch.targets for found in patch.resolve(target)):
             for device in _DEVICES:
-                library.impl(name, without_compiler(functools.partial(handler, name)), f"Autograd{device}")
+                library.impl(
+                    name,
+                    without_compiler(functools.partial(handler, name)),
+                    device if below_autograd else f"Autograd{device}",
+                )
 
     def apply_late(self) -> None:
         """Patch the libraries and subclasses that the script has imported by now. The observer calls this."""
@@ -158,6 +166,21 @@ def _wrapped(original: Handler, handler: Handler, also_compiling: bool) -> Handl
         # The compiler must trace the job's own code, and none of paritylab's.
         if torch.compiler.is_dynamo_compiling() if also_compiling else torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        return handler(original, *args, **kwargs)
+        # After a graph break this runs for real, and the compiler would take on each function that is called here.
+        if (compiler := set_frame_compiler(None)) is None:
+            return handler(original, *args, **kwargs)
+        try:
+            return handler(functools.partial(_compiled_by, compiler, original), *args, **kwargs)
+        finally:
+            set_frame_compiler(compiler)
 
+    never_compile(wrapper)
     return wrapper
+
+
+def _compiled_by(compiler: Any, original: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    set_frame_compiler(compiler)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        set_frame_compiler(None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ from paritylab._instrument.action import Action
 from paritylab._instrument.hooks import attach
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
+from paritylab._instrument.shadows import Shadow
 from paritylab._instrument.substep import SubStep
 from paritylab._measure.sketch import signs
 from paritylab._state import Shard, Shards, is_a, read_buffers, read_parameters, read_state, shard_of
@@ -116,7 +117,7 @@ class Recorder(Action):
         """The number of optimizer steps so far."""
         return self._job.steps
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Recorder":
         if not self._options.overwrite:
             refuse_to_overwrite(self._folder, self._files_in_the_way())
         attach(self._job)
@@ -176,7 +177,7 @@ class Recorder(Action):
     def end(self) -> None:
         self._job.active = False
         if self._writer:
-            self._writer.append(frames.END, {"remarks": self._job.remarks})
+            self._writer.append(frames.END, {"remarks": self._job.remarks, "unread": list(self._job.unread)})
             self._writer.close()
             self._writer = None
 
@@ -187,11 +188,12 @@ class Recorder(Action):
         if self._writer:
             self._job.add_network(top)
         elif with_gradients and top not in self._first_buffers:
-            if self._options.twin and not (self._model and self._first_buffers):
-                whole = module if is_a(module, "DeepSpeedEngine") else self._model or top
-                optimizers = [self._optimizer] if self._optimizer else []
+            model = top if self._model is None else self._model
+            if self._options.twin and (self._model is None or not self._first_buffers):
+                whole = module if is_a(module, "DeepSpeedEngine") else model
+                optimizers = [] if self._optimizer is None else [self._optimizer]
                 _perturb(JobReader([Network(whole)], optimizers), self._options.twin_precision)
-            buffers = (self._model or top).buffers()
+            buffers = model.buffers()
             self._first_buffers[top] = {id(b): Shard(shard_of(b).values.clone(), shard_of(b).region) for b in buffers}
             self._job.generators.add_devices_of(module)
 
@@ -199,8 +201,10 @@ class Recorder(Action):
         """The networks that are trained before the first step keep their own names, or take their classes'."""
         if self._writer:
             return
-        model = self._model or self._job.family.model(module for module, trained in self._job.called.items() if trained)
-        self._job.set_networks([Network(model)] if model else [])
+        called = (module for module, trained in self._job.called.items() if trained)
+        model = self._job.family.model(called) if self._model is None else self._model
+        shadows = [network for network in self._job.networks if isinstance(network.root, Shadow)]
+        self._job.set_networks([] if model is None else [Network(model), *shadows])
         for module in self._job.called:
             self._job.add_network(self._job.family.top(module))
         self._job.look_for_copies(at_once=self._job.whole_job)

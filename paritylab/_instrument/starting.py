@@ -1,4 +1,4 @@
-"""Composing a job's actions. boot/sitecustomize.py calls this as soon as the job has imported torch."""
+"""Composing a job's actions. boot/paritylab_boot.py calls this as soon as the job has imported torch."""
 
 import atexit
 import contextlib
@@ -8,12 +8,15 @@ import os
 import sys
 from pathlib import Path
 
+from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.hooks import attach
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.recorder import Recorder, RecordingOptions
 from paritylab._instrument.taping.batches import StoreBatches, TakeBatches
+from paritylab._instrument.taping.calls import ReplayCalls, StoreCalls
 from paritylab._instrument.taping.dropout_notes import DropoutNotes
+from paritylab._instrument.taping.float8 import Float8Casts
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.module_traces import ModuleTraces
 from paritylab._instrument.taping.plan import VARIABLE, Plan
@@ -26,9 +29,15 @@ from paritylab._instrument.taping.writer import FindNetworks, TapeWriter
 from paritylab._store.tape_files import TapeFiles
 
 
+def _batch_actions(job: Observer, writer: TapeWriter, follower: Follower | None) -> list[Action]:
+    if follower is None:
+        return [StoreBatches(job, writer), StoreCalls(job, writer)]
+    return [loaders := TakeBatches(job, follower), ReplayCalls(job, follower, loaders)]
+
+
 def start_taping() -> Stopping:
     """Returns the action whose `close` finishes the tape, which by default happens at exit."""
-    plan, job = Plan.decoded(os.environ[VARIABLE]), Observer(whole_job=True)
+    plan, job = Plan.decoded(Path(os.environ[VARIABLE]).read_text()), Observer(whole_job=True)
     traces = ModuleTraces(job, files := TapeFiles(Path(plan.folder)))
     follower = Follower(job, plan, files) if plan.leader else None
     writer, stopping = TapeWriter(job, plan, files, follower), Stopping(job, plan, files)
@@ -41,7 +50,8 @@ def start_taping() -> Stopping:
         Seeds(plan.one_seed),
         traces,
         DropoutNotes(job, plan, traces) if plan.without_dropout else None,
-        (TakeBatches(job, follower) if follower else StoreBatches(job, writer)) if plan.batches else None,
+        *(_batch_actions(job, writer, follower) if plan.batches else ()),
+        Float8Casts(job),
         Probing(job, plan, plan.probe, files, traces) if plan.probe else None,
         PrecisionOverride(job, plan, follower) if follower and overrides_precision else None,
         writer,
@@ -49,6 +59,8 @@ def start_taping() -> Stopping:
         stopping,
     ]
     job.actions, job.live = list(filter(None, actions)), not plan.skip
+    if plan.layouts:
+        job.layout = lambda: plan.layouts[rank_and_size()[0] % len(plan.layouts)]
     attach(job)
     atexit.register(stopping.close)
     return stopping

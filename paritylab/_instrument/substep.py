@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from paritylab._core import GRADIENTS, Key, Kind, format_of, named_tensors
+from paritylab._core.digests import digest_of
 from paritylab._core.torch_private import counted_targets, has_unscaled, scale_on_device
 from paritylab._core.trees import row_digests
 from paritylab._state import shard_of
@@ -18,6 +18,7 @@ from paritylab._store.downloads import Later
 from paritylab._store.entries import Entry
 from paritylab._store.packing import UNSCALED, Packer
 
+_BINS = 61
 _MOST_NODES = 24
 """The search for a cross-entropy covers this many autograd nodes, enough to get past some scaling and adding."""
 
@@ -39,8 +40,13 @@ def unpadded_rows(values: Tensor) -> list[list[int]]:
     for row in np.ascontiguousarray(values.numpy()):
         not_first, not_last = np.flatnonzero(row != row[0]), np.flatnonzero(row != row[-1])
         forms = [row, row[not_first[0] :], row[: not_last[-1] + 1]] if len(not_first) else [row[:1]]
-        found.append([xxhash.xxh3_64_intdigest(form) for form in forms])
+        found.append([digest_of(form) for form in forms])
     return found
+
+
+def _tokens(values: Tensor) -> tuple[list[list[int]], np.ndarray]:
+    """The rows' digests, and a histogram of the ids, which stays the same however they are grouped into rows."""
+    return unpadded_rows(values), np.bincount(values.numpy().ravel() % _BINS, minlength=_BINS)
 
 
 def _rows(values: Tensor) -> list[int]:
@@ -95,7 +101,7 @@ class SubStep:
     found_inf: Later = field(default_factory=Later)
     groups: list[dict[str, Any]] = field(default_factory=list)
 
-    def add_inputs(self, arguments: tuple[Any, ...], rank: int, keep_values: bool) -> None:
+    def add_inputs(self, arguments: list[Any], rank: int, keep_values: bool) -> None:
         positional, keywords = arguments
         given = named_tensors({**dict(enumerate(positional)), **keywords}, "input")
         # Activations that pass between top-level modules are no data.
@@ -106,7 +112,7 @@ class SubStep:
             entry["rows"].append(self.packer.downloads.add(values.to_dense(), _rows))
         ids = (t for t, _ in data.values() if t.dim() == 2 and t.dtype in (torch.int32, torch.int64))
         if (first := next(ids, None)) is not None and first.numel() and not first.is_sparse:
-            self.unpadded.append(self.packer.downloads.add(first, unpadded_rows))
+            self.unpadded.append(self.packer.downloads.add(first, _tokens))
         if keep_values:
             shards = {
                 Key(Kind.INPUT, name.replace("input", f"rank{rank}.{self.calls}", 1)): shard
@@ -168,7 +174,8 @@ class SubStep:
             "random": sorted(self.random),
             "streams": self.streams,
             "inputs": inputs,
-            "unpadded": [row for call in self.unpadded for row in call.value],
+            "unpadded": [row for call in self.unpadded for row in call.value[0]],
+            "histogram": np.sum([call.value[1] for call in self.unpadded], axis=0).tolist() or [],
             "tokens": [[weight.value / self.loss_scale.value, count.value] for weight, count in self.tokens],
             "backward_passes": self.backward_passes,
             "loss_scale": self.loss_scale.value,

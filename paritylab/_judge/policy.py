@@ -116,6 +116,7 @@ CHANGE_ROUNDING = 2.0  # An update takes several operations, so its change is ro
 DECAY_ROUNDING = 4.0  # Weight decay multiplies all elements by one factor, which is off by up to this many fp32 units.
 NORM_ROUNDING = 4.0  # A global norm is off by at least this many fp32 units, whatever the number of its terms.
 NOISY_UPDATE = 3e-4  # If twins move an update by more than this share, its optimizer magnifies rounding.
+QUANTIZED_STATE = 2.0**-5  # Moments in 8 bits move an update by about this share, against moments in full.
 UNANCHORED_STATE = 2.0  # A follower's own optimizer state gathers as much rounding as a change of this many norms.
 
 # ---- Starting and resuming
@@ -147,6 +148,7 @@ GROSS_UPDATE = 0.9  # Such an update departs if it is off by this share, as a mi
 UPDATE_PURITY = 8.0  # or if its slope is this multiple of the remaining error, which Adam magnifies.
 
 # ---- Inputs and dropout
+ADDED_TOKENS = 2  # Rows that are packed or padded differently hold the same tokens, but for padding and a separator.
 EVEN_WEIGHTS = 1e-4  # Weights of tokens that are this close differ only by the rounding of a division.
 MASK_MARGIN = 10.0  # An output has other masks if it is this many times as far off with dropout as without,
 LEAST_MASK_ERROR = 0.1  # and off by this share of the root of the rate, which is what another mask would cause.

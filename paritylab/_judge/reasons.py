@@ -36,7 +36,7 @@ class Reason(Enum):
     FURTHER_OPTIMIZER = "any", ("a further optimizer of the {side}, {name}, trains tensors that were not compared. "
         "Return it from the recipe's `optimizer`, in a list")
     NO_GRADIENT = "any", ("no gradient could be compared at step {steps}. Look for a step without a backward pass, or "
-        "for gradients that are kept elsewhere than in `.grad`")
+        "for gradients that are cleared before the optimizer's step")
     ZERO_GRADIENTS = "any", ("every gradient was zero, so the backward pass was not put to the test. Look for a "
         "zero_grad() between backward() and step(), or for a loss that is multiplied by 0")
     ALL_SKIPPED = "any", "the candidate skipped every step for fp16 overflow. Run more steps"
@@ -47,10 +47,16 @@ class Reason(Enum):
     BOTH_NOT_FINITE = "any", ("both runs turn NaN or infinite at step {step}, so nothing can be compared from there. "
         "Lower the learning rate or check the data")
 
+    UNREAD = "any", ("the {side} trains {names} through a gradient or a master copy that paritylab cannot find. Keep "
+        "each gradient in a tensor of its parameter's shape, and each master copy in an optimizer")
+    NOT_REPLAYED = "any", ('batches="taped" could not give the {side} the other side\'s batch at step {step}: {why}. '
+        "Let both scripts draw the same batches, or draw them from a DataLoader, padded to one length")
     OUT_OF_RUNS = "any", ("max_runs={most} job starts were used up, and one more was needed: {why}. Raise it "
         "(--max-runs)")
 
     # The floors are missing, or too high.
+    FLOAT8 = "auto", ("a side computes in float8, whose rounding hides all but gross faults, and its maths could not "
+        "be judged in fp32: {why}. Compare with upcasting, or once without float8")
     NO_TWIN = "auto", "no noise floor could be measured at step {step}, where every twin failed or overflowed"
     LARGE_ERROR = "auto", ("at step {step} the gradient of {name} is off by {error:.0%}, and rounding alone moves it "
         "as far. Compare {how}")

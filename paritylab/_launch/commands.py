@@ -8,7 +8,7 @@ from typing import Protocol
 from paritylab._core import RecipeError
 from paritylab._core.memory import HUGE_PAGES
 from paritylab._core.secrets import redacted, secrets_in
-from paritylab._launch.recording import with_boot
+from paritylab._launch.recording import boot_variables, write_startup_file
 from paritylab._sandbox import launching
 from paritylab._sandbox.caches import shared_caches
 from paritylab._sandbox.supervisor import Sandbox
@@ -53,6 +53,7 @@ class Command:
             raise RecipeError(redacted(f"The script's cwd, {script.cwd}, is not a folder.", self.secrets))
 
     def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
-        environment = self._environment | variables | {"PYTHONPATH": with_boot(self._environment)}
-        sandbox = sandbox._replace(caches=shared_caches(environment, str(self.folder)))
+        variables = variables | boot_variables(self._environment)
+        environment, startup = self._environment | variables, write_startup_file(Path(sandbox.pipe).parent, variables)
+        sandbox = sandbox._replace(caches=shared_caches(environment, str(self.folder)), startup=str(startup))
         return launching.start(sandbox, self._script.command, environment, self.folder, output)

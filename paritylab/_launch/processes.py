@@ -17,7 +17,6 @@ from paritylab._core.secrets import redacted
 from paritylab._instrument.taping import plan as plans
 from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Launcher
-from paritylab._launch.recording import BOOT
 from paritylab._launch.workspace import Workspace
 from paritylab._store.entries import index_name
 from paritylab._store.recording import NotThereYet
@@ -81,7 +80,8 @@ class JobRun(RunRecord):
         self._output, child_end = os.pipe()
         self._tail, self._unparsed = b"", b""
         try:
-            variables = {plans.VARIABLE: plan.encoded(), "PARITYLAB_RECORD_STATUS": plan.status}
+            (written := self._status / "plan.json").write_text(plan.encoded())
+            variables = {plans.VARIABLE: str(written), "PARITYLAB_RECORD_STATUS": plan.status}
             variables |= _WITHOUT_DROPOUT if plan.without_dropout else {}
             variables |= _WITHOUT_TF32 if plan.upcast else {}
             self._process = launcher.start(variables, child_end, self._files.sandbox)
@@ -124,7 +124,7 @@ class JobRun(RunRecord):
             self.end(f"Cannot run {program}: {error}. Check the program, {hint}.")
         elif failures := self.said("failure"):
             self.end(failures[0]["failure"] if failures[0]["refused"] else self._told(failures[0]["failure"]))
-        elif stopped or self.said("cannot_follow"):
+        elif stopped:
             time.sleep(_OTHER_NODES_SECONDS * bool(ends and ends[0]["local"] < ends[0]["size"]))
             self.end()
         elif status is not None:
@@ -206,17 +206,10 @@ def _why_unwatched(thread: int) -> str:
         process = psutil.Process(thread)
         if "python" not in Path(process.exe()).name:
             return ""
-        words, environment = process.cmdline(), process.environ()
+        words = process.cmdline()
     except psutil.Error:
         return ""
     flags = itertools.takewhile(lambda word: word.startswith("-"), words[1:])
-    if found := [flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*[EIS][a-zA-Z]*", flag)]:
-        cause, remedy = f"it runs Python with {found[0]}, which ignores paritylab's hooks", "Leave that flag out"
-    elif plans.VARIABLE not in environment:
-        cause, remedy = "it starts Python with a cleared environment", "Pass the environment on"
-    elif str(BOOT) not in environment.get("PYTHONPATH", ""):
-        cause = "it replaces PYTHONPATH, through which paritylab's hooks are loaded"
-        remedy = 'Add to it, as in PYTHONPATH="$PYTHONPATH:src"'
-    else:
-        cause, remedy = "another sitecustomize.py comes first on its PYTHONPATH", "Put that folder last"
-    return f"It cannot be watched: {cause}. {remedy}."
+    if found := [flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*S[a-zA-Z]*", flag)]:
+        return f"It cannot be watched: it runs Python with {found[0]}, which skips all start-up files. Leave that out."
+    return "It cannot be watched: its Python has no site-packages folder, and lost PYTHONPATH. Pass that variable on."

@@ -5,11 +5,15 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from paritylab._core import ParityError
+from paritylab._core.digests import LENT
 from paritylab._instrument.recorder import RecordingOptions, refuse_to_overwrite
 from paritylab._store import frames
 from paritylab._store.waiting import announced
@@ -17,9 +21,20 @@ from paritylab._store.waiting import announced
 BOOT = Path(__file__).parents[1] / "_instrument" / "boot"
 
 
-def with_boot(environment: Mapping[str, str]) -> str:
-    """A PYTHONPATH with which every Python of a job starts in `boot/sitecustomize.py`."""
-    return os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
+def boot_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """With these added to its environment, every Python of a job starts in `boot/`, and finds what that needs."""
+    lent = {"python": sys.implementation.cache_tag, "numpy": str(Path(np.__file__).parents[1])}
+    lent["xxhash"] = str(sys.modules["xxhash._xxhash"].__file__)
+    path = os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, LENT: json.dumps(lent)}
+
+
+def write_startup_file(folder: Path, variables: Mapping[str, str]) -> Path:
+    """A `.pth` file that loads `boot/` even under `python -I`, or once a launch script has replaced PYTHONPATH."""
+    needed = {name: value for name, value in variables.items() if name != "PYTHONPATH"}
+    steps = f"os.environ.update({needed!a}), sys.path.append({str(BOOT)!a}), __import__('paritylab_boot')"
+    (path := folder / "paritylab.pth").write_text(f"import os, sys; sys.version_info >= (3, 8) and ({steps})\n")
+    return path
 
 
 def _stamps(folder: Path) -> dict[Path, int]:
@@ -36,7 +51,7 @@ def record_command(folder: Path, command: list[str], options: RecordingOptions) 
         environment = os.environ | {
             "PARITYLAB_RECORD": json.dumps({"folder": str(folder), **dataclasses.asdict(options)}),
             "PARITYLAB_RECORD_STATUS": status,
-            "PYTHONPATH": with_boot(os.environ),
+            **boot_variables(os.environ),
         }
         try:
             job = subprocess.Popen(command, env=environment)

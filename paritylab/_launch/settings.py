@@ -14,7 +14,7 @@ from paritylab._store.tape import STOPPED, Tape
 from paritylab.script import Script
 
 Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
-FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "keep_files", "max_runs")
+FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "ignore", "keep_files", "max_runs")
 
 
 def is_job(given: Any) -> bool:
@@ -54,8 +54,12 @@ class Settings:
     upcast: bool = option(True, "Judge a half-precision pair in fp32 too, and settle a script's fp32 suspects in fp64")
     from_step: int = option(0, "The first step to judge; those before it run unwatched")
     dropout: Literal["auto", "off", "keep"] = option("auto", "auto turns it off if the sides cannot draw equal masks")
-    batches: Literal["own", "taped"] = option("own", "taped gives one side the batches of the other's DataLoader")
-    precision: Literal["tf32", "bf16", "fp16"] | None = option(None, "A coarser format, in use where it cannot be seen")
+    batches: Literal["own", "taped"] = option("own", "taped gives one side the other's batches")
+    precision: Literal["tf32", "bf16", "fp16", "fp8"] | None = option(
+        None, "A coarser format, in use where it cannot be seen"
+    )
+    ignore: tuple[str, ...] = option((), "Name patterns of tensors and modules that are not judged, such as *.inv_freq")
+    names: Mapping[str, str] | None = None
     keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
     max_runs: int = option(
         16, "The most job starts, both sides together; past it the verdict is inconclusive", minimum=1
@@ -75,6 +79,12 @@ class Settings:
         object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
         if self.convert is not None and not callable(self.convert):
             raise RecipeError(f"convert must be a function from a dict of tensors to another, not {self.convert!r}.")
+        if self.names is not None:
+            if not isinstance(self.names, Mapping) or not all(
+                isinstance(n, str) for pair in self.names.items() for n in pair
+            ):
+                raise RecipeError(f"names must map the candidate's names to the reference's, but got {self.names!r}.")
+            object.__setattr__(self, "names", dict(self.names) or None)
         if self.from_step >= self.steps:
             raise RecipeError(f"steps={self.steps} ends before from_step={self.from_step}. It counts from step 0.")
         if not self.drift and self.tolerance != "auto":

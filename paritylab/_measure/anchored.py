@@ -253,6 +253,8 @@ class AnchoredUpdate:
     passes_in_update: bool = False
     """The optimizer ran further passes through a closure, as L-BFGS does. Those are not anchored."""
     own_gradient_errors: Mapping[str, float] = field(default_factory=dict)
-    """If the reference updates by hand, it uses its own gradients. These are their largest errors so far."""
+    """The largest errors so far of the gradients that the follower updates with: its own, or rounded ones."""
+    quantized: tuple[set[str], ...] = ()
+    """For each side of a pair of jobs, the parameters whose moments are kept in 8 bits or fewer."""
     edited: Collection[Key] = ()
     """Parameters that the forward pass itself changes, as an embedding's max_norm does."""

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paritylab._core.precision import widest_float
+
 CHUNK = 1 << 24
 """The most elements in one matrix, which bounds the memory that measuring takes from the run."""
 _waiting: dict[torch.device, list["Pending"]] = defaultdict(list)
@@ -40,6 +42,6 @@ class Pending:
 
 def _fetch(batch: list[Pending]) -> None:
     tensors: list[Tensor] = [pending._values for pending in batch]  # type: ignore[misc]
-    joined = torch.cat([tensor.reshape(-1).double() for tensor in tensors]).cpu()
+    joined = torch.cat([tensor.reshape(-1).to(widest_float(tensor.device)) for tensor in tensors]).cpu()
     for pending, tensor, part in zip(batch, tensors, joined.split([tensor.numel() for tensor in tensors])):
         pending._values = part.view(tensor.shape).to(tensor.dtype).numpy()

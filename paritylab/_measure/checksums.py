@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-import xxhash
 from torch import Tensor
 
+from paritylab._core.digests import digest_of
 from paritylab._core.trees import as_bytes
 from paritylab._measure.batching import CHUNK, joined, stacks
 
@@ -65,7 +65,7 @@ def is_summed(tensor: Tensor) -> bool:
 
 
 def host_digest(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(as_bytes(tensor) if tensor.numel() else b"")
+    return digest_of(as_bytes(tensor) if tensor.numel() else b"")
 
 
 def checksums(tensors: list[Tensor]) -> list[int]:

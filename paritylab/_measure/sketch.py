@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paritylab._core.precision import widest_float
 from paritylab._measure.batching import CHUNK, joined, stacks
 from paritylab._state import Region, Shard
 
@@ -118,11 +119,15 @@ def as_real(shard: Shard) -> Shard:
     return Shard(values, Region((*region.shape, 2), *box, summand_of=region.summand_of))
 
 
+def _exactly(values: Tensor) -> Tensor:
+    return values if values.dtype == torch.float32 else values.to(widest_float(values.device))
+
+
 def sketch(shard: Shard) -> Tensor:
     """A small tensor is its own sketch, with zeros where other ranks hold the values."""
     values, region = shard
     if is_small(region):
-        values = values if values.dtype == torch.float32 else values.double()
+        values = _exactly(values)
         if not region.start:
             return values
         whole = values.new_zeros(region.shape)
@@ -179,7 +184,7 @@ def _small_sketches(shards: list[Shard]) -> list[Tensor]:
         else:
             parts.append(run)
     values = torch.cat(parts)
-    values = values if values.dtype == torch.float32 else values.double()
+    values = _exactly(values)
     wholes = values.split([math.prod(region.shape) for _, region in shards])
     return [whole.view(region.shape) for whole, (_, region) in zip(wholes, shards)]
 

@@ -38,4 +38,8 @@ class About:
     """Python, or a command, that repeats the comparison."""
 
     def updated(self, fields: dict[str, Any]) -> "About":
-        return replace(self, **fields | {"environment": self.environment | fields.get("environment", {})})
+        """The dicts that describe the sides, and the list of what differs, are added to."""
+        joined: dict[str, Any] = {"differing": list(dict.fromkeys([*self.differing, *fields.get("differing", ())]))}
+        for name in ("environment", "reference", "candidate"):
+            joined[name] = getattr(self, name) | fields.get(name, {})
+        return replace(self, **fields | joined)

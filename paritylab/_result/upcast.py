@@ -18,7 +18,7 @@ from paritylab._core.site import Line, text_of
 from paritylab._core.upcast import INPUT, PASSES, Obstacle, Upcast
 from paritylab._core.words import counted, listed
 from paritylab._judge import policy
-from paritylab._judge.reasons import Doubt, Scope
+from paritylab._judge.reasons import Doubt, Reason, Scope
 from paritylab._judge.rules import upcast as rules
 from paritylab._result.about import About
 from paritylab._result.finding import Finding, phase_order
@@ -182,6 +182,8 @@ def not_looked_for(log: Log, about: About) -> str:
 def measured_doubts(log: Log, about: About) -> list[Doubt]:
     """What keeps the verdict from being clean under measured floors."""
     doubts = log.remarks.doubts_of("any", "auto")
+    if about.coarsest_format == "fp8" and (why := not_looked_for(log, about)):
+        doubts = [Reason.FLOAT8(why=why), *doubts]
     if log.upcast is None or not is_blurred(log, about.coarsest_format):
         return doubts
     answered = set() if not_looked_for(log, about) else rules.TOO_NOISY

@@ -207,6 +207,7 @@ class Calls:
 
     def _getdents64(self, thread: Tracee, descriptor: int, buffer: int, size: int, *_: int) -> None:
         seen = self._view.seen(self._real_path_of(thread, descriptor))
+        self._view.about_to_list(seen)
         if not (seen.startswith("/") and self._view.has_changes(seen)):
             return thread.proceed()
         self._listings.serve(thread, seen, descriptor, buffer, size)

@@ -46,6 +46,8 @@ class Sandbox(NamedTuple):
     """A FIFO for its messages, which are lines of JSON. Ranks put their `marker` files beside it."""
     since: int
     """A time in nanoseconds. It reports each file that the job reads, if another program has changed it since then."""
+    startup: str = ""
+    """A `.pth` file that shows in every site-packages folder, so that each Python runs it as it starts."""
 
     def report(self, **message: Any) -> None:
         with open(os.open(self.pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
@@ -61,7 +63,7 @@ class _Supervisor:
     def __init__(self, sandbox: Sandbox) -> None:
         self._threads: dict[int, Tracee] = {}
         self._ranks = Ranks(os.path.dirname(sandbox.pipe), self._threads)
-        view = View(*sandbox[:4])
+        view = View(*sandbox[:4], sandbox.startup)
         self._readers = Readers(view, self._threads, self._ranks, sandbox.report, sandbox.since)
         self._calls = Calls(view, self._readers, self._ranks)
 

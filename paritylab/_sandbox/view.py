@@ -84,7 +84,12 @@ class _Node:
 
 class View:
     def __init__(
-        self, roots: Mapping[str, str], shared: Iterable[str], caches: Iterable[str], hidden: Iterable[str]
+        self,
+        roots: Mapping[str, str],
+        shared: Iterable[str],
+        caches: Iterable[str],
+        hidden: Iterable[str],
+        startup: str,
     ) -> None:
         """All paths are absolute and free of links.
 
@@ -93,7 +98,9 @@ class View:
             shared: Folders that the job really writes to, such as that of its tape.
             caches: Regular expressions for the paths at which the job really adds new files.
             hidden: Paths that the job does not see.
+            startup: A file that it sees in every folder of installed packages.
         """
+        self._startup = startup
         self._roots = sorted(roots.items(), reverse=True)
         self._shared = tuple(f"{folder}/" for folder in shared)
         self._caches = re.compile("|".join(caches))
@@ -245,6 +252,10 @@ class View:
         """The permissions that the job has given to this folder of the user's, if any."""
         node, names = self._find(seen)
         return None if names else node.mode
+
+    def about_to_list(self, seen: str) -> None:
+        if self._startup and seen.endswith(("/site-packages", "/dist-packages")):
+            self._node(seen).children.setdefault(os.path.basename(self._startup), _Node(self._startup))
 
     def has_changes(self, seen: str) -> bool:
         node, names = self._find(seen)

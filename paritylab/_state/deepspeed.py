@@ -1,8 +1,12 @@
 """Slots for DeepSpeed, which updates fp32 copies that it keeps apart from the model."""
 
+import contextlib
 import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from paritylab._core.errors import ParityError
 from paritylab._state.names import is_a
 from paritylab._state.shards import Region, Shard, Slot, shard_of
 
@@ -12,7 +16,24 @@ def is_partitioned(parameter: Any) -> bool:
 
 
 def deepspeed_slot(name: str, parameter: Any, zero: Any) -> Slot:
-    return _stage3(name, parameter, zero) if hasattr(parameter, "ds_id") else _stage1_or_2(name, parameter, zero)
+    slot = _stage3(name, parameter, zero) if hasattr(parameter, "ds_id") else _stage1_or_2(name, parameter, zero)
+    slot.parameter = parameter
+    return slot
+
+
+@contextlib.contextmanager
+def writing_gradients(slots: Callable[[], list[Slot]], zero: Any) -> Iterator[None]:
+    """Under offload, DeepSpeed clips by norms that it took as the gradients arrived. Those must follow a write."""
+    cached = getattr(zero, "norm_for_param_grads", None) or {}
+    known = (slot for slot in (slots() if cached else ()) if slot.gradient and slot.parameter is not None)
+    gradients = {zero.get_param_id(slot.parameter): slot.gradient.values for slot in known if slot.gradient}
+    before = {number: float(values.double().norm()) for number, values in gradients.items() if number in cached}
+    yield
+    for number, old in before.items():
+        new = float(gradients[number].double().norm())
+        cached[number] = (
+            cached[number] * (new / old) if 0 < old < math.inf else cached[number].nan_to_num(0, 0, 0) + new
+        )
 
 
 def _stage1_or_2(name: str, parameter: Any, zero: Any) -> Slot:
@@ -44,12 +65,22 @@ def _wait_for_copies() -> None:
 
 def _stage3(name: str, parameter: Any, zero: Any) -> Slot:
     share = parameter.ds_tensor.ds_numel
+    if parameter.ds_tensor.numel() < share:
+        raise ParityError(
+            "DeepSpeed keeps this job's parameters on NVMe, where paritylab cannot read them. "
+            'Check it with "device": "cpu" under offload_param, on a smaller model if need be.'
+        )
     start = min(parameter.ds_process_group.rank() * share, parameter.ds_numel)
     region = Region.span(parameter.ds_shape, start, min(share, parameter.ds_numel - start))
     position = zero.grad_position.get(zero.get_param_id(parameter)) if parameter.requires_grad else None
     if position is None:
         return Slot.flat(name, parameter.ds_tensor, None, 0, region)
     subgroup, offset, _ = position
+    if zero._swappable_optimizer_subgroup(subgroup):
+        raise ParityError(
+            "DeepSpeed keeps this job's master weights, gradients and optimizer state on NVMe, where paritylab cannot "
+            'read them. Check it with "device": "cpu" under offload_optimizer, on a smaller model if need be.'
+        )
     slot = Slot.flat(name, zero.fp32_partitioned_groups_flat[subgroup], None, offset, region)
     slot.group = zero.optimizer.param_groups[zero.sub_group_to_group_id[subgroup]]
     if not zero.offload_optimizer or slot.holder.grad is not None:
@@ -73,7 +104,7 @@ def with_master_weights(slots: list[Slot], optimizer: Any) -> list[Slot]:
 
 def _on_master(slot: Slot, master: Any, offset: int | None) -> Slot:
     if offset is None:
-        return Slot(slot.name, master, shard_of(master), slot.gradient)
+        return Slot(slot.name, master, shard_of(master), slot.gradient, parameter=slot.holder)
     moved = Slot.flat(slot.name, master, None, offset, Region.span(slot.holder.shape, 0, slot.holder.numel()))
-    moved.gradient = slot.gradient
+    moved.gradient, moved.parameter = slot.gradient, slot.holder
     return moved

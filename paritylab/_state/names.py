@@ -1,6 +1,7 @@
 """Undoing what wrappers do to names."""
 
 import functools
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -26,6 +27,15 @@ def _descends(kind: type, class_names: tuple[str, ...]) -> bool:
 @functools.lru_cache(maxsize=65536)
 def original_name(*parts: str) -> str:
     return ".".join(word for part in parts for word in part.split(".") if word and word not in _WRAPPER_FRAGMENTS)
+
+
+def renamed(name: str, names: Mapping[str, str]) -> str:
+    """The name with its longest dotted prefix that is in `names` replaced. The prefix "" fits every name."""
+    words = name.split(".") if names else []
+    for length in range(len(words), -1, -1):
+        if (new := names.get(".".join(words[:length]))) is not None:
+            return ".".join(filter(None, [new, *words[length:]]))
+    return name
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -62,8 +62,8 @@ class OptimizerList(Optimizer):
     def __init__(self, members: Iterable[Any]) -> None:
         self.members = tuple(members)
         self.state = _JointState(self.members)  # type: ignore[assignment]
-        first = self.members[0].defaults
-        self.defaults = {key: first[key] for key in first if all(key in member.defaults for member in self.members)}
+        first, *others = (getattr(member, "defaults", {}) for member in self.members)
+        self.defaults = {key: first[key] for key in first if all(key in other for other in others)}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -143,12 +143,30 @@ def needs_closure(optimizer: Any) -> bool:
     return any(closure is not None and closure.default is closure.empty for closure in closures)
 
 
-def innermost(optimizer: Any) -> Any:
-    """The optimizer to which this one delegates the update on this rank, or itself."""
+def delegates(optimizer: Any) -> list[Any]:
+    """The optimizers that this one holds, alone or in a list or dict, under whatever name."""
     if isinstance(optimizer, OptimizerList):
-        return map_members(innermost, optimizer)
-    inner = (vars(optimizer).get(name) for name in ("optim", "_optimizer", "optimizer"))
-    return next((innermost(candidate) for candidate in inner if hasattr(candidate, "param_groups")), optimizer)
+        return list(optimizer)
+    held = (value for name, value in vars(optimizer).items() if name not in ("state", "param_groups"))
+    nested = (each.values() if type(each) is dict else each if type(each) in (list, tuple) else [each] for each in held)
+    found = {id(each): each for values in nested for each in values if isinstance(each, Optimizer)}
+    return [each for each in found.values() if each is not optimizer]
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer or optimizers to which this one delegates the update on this rank, or itself."""
+    inner = [member for each in delegates(optimizer) for member in members_of(innermost(each))]
+    if len(inner) > 1 or isinstance(optimizer, OptimizerList):
+        return OptimizerList(inner)
+    return inner[0] if inner else optimizer
+
+
+def groups_in_force(optimizer: Any) -> list[dict[str, Any]]:
+    """A wrapper passes its own settings on as it steps. A container, such as torchtitan's, has none in force."""
+    members = delegates(optimizer)
+    if len(members) > 1 or (members and "lr" not in next(iter(optimizer.param_groups), {"lr"})):
+        return [group for member in members for group in groups_in_force(member)]
+    return optimizer.param_groups
 
 
 def takes_closure(optimizer: Any) -> bool:

@@ -9,8 +9,8 @@ from paritylab._core.torch_private import is_fsdp1, own_parameters
 from paritylab._state import flat
 from paritylab._state.deepspeed import deepspeed_slot, is_partitioned, with_master_weights
 from paritylab._state.names import OUTSIDE, is_a, original_name, unwrapped
-from paritylab._state.optimizers import innermost, members_of, outside_parameters
-from paritylab._state.shards import Shard, Slot, shard_of
+from paritylab._state.optimizers import groups_in_force, innermost, members_of, outside_parameters
+from paritylab._state.shards import PLAIN, Shard, Slot, is_quantized, shard_of, shards_of
 
 _NOT_SETTINGS = {"params", "param_names"}
 
@@ -23,6 +23,14 @@ def _plain_value(value: Any) -> Any:
     return value if isinstance(value, int | float | str | None) else type(value).__name__
 
 
+def _further_parts(slot: Slot) -> list[Slot]:
+    """A quantized weight's slot holds its codes. Its scales get slots of their own."""
+    parts = {
+        name: shard for name, shard in shards_of(slot.holder).items() if name and shard.region != slot.value.region
+    }
+    return [Slot(f"{slot.name}.{name}", shard.values, shard, None) for name, shard in parts.items()]
+
+
 class StateReader:
     """Views of this rank's parameters, gradients, optimizer state and buffers. Reading changes nothing."""
 
@@ -30,7 +38,8 @@ class StateReader:
         self.model = unwrapped(module)
         self.optimizer = optimizer
         self.local_optimizer = innermost(optimizer)
-        self._zero = module.optimizer if is_a(module, "DeepSpeedEngine") else optimizer
+        self.zero = module.optimizer if is_a(module, "DeepSpeedEngine") else optimizer
+        """Under DeepSpeed, the wrapper that holds the master weights."""
         self._slots: list[Slot] | None = None
         self.prefix = ""
         """Put on every name by a wrapper of the user's own, and taken off again here."""
@@ -84,13 +93,15 @@ class StateReader:
                 seen.add(id(parameter))
                 name = original_name(prefix, key)
                 if is_partitioned(parameter):
-                    found.append(deepspeed_slot(name, parameter, self._zero))
+                    found.append(deepspeed_slot(name, parameter, self.zero))
                     continue
                 valid = parameter.grad is not None and (not self._owner_holds_gradient or id(parameter) in owned)
                 found.append(Slot(name, parameter, shard_of(parameter), shard_of(parameter.grad) if valid else None))
+                if type(parameter) not in PLAIN:
+                    found += _further_parts(found[-1])
         for slot in found if self.prefix else ():
             slot.name = slot.name.removeprefix(self.prefix)
-        return with_master_weights(found, self._zero)
+        return with_master_weights(found, self.zero)
 
     def name(self, *parts: str) -> str:
         return f"{original_name(*parts)}.".removeprefix(self.prefix)[:-1]
@@ -103,7 +114,7 @@ class StateReader:
 
     def optimizer_state(self) -> dict[tuple[str, str], Shard]:
         """The optimizer's state by parameter and entry, for the parameters that this rank updates."""
-        found = {}
+        found: dict[tuple[str, str], Shard] = {}
         for slot in self.slots():
             # An empty shard gets no gradient, so a counter that was made beforehand stands still.
             idle = slot.offset is not None and not slot.holder.numel() and all(slot.value.region.shape)
@@ -113,10 +124,19 @@ class StateReader:
                 if not isinstance(entry, Tensor) or (idle and entry.dim() == 0):
                     continue
                 if slot.offset is None or entry.dim() == 0:
-                    found[slot.name, str(key)] = shard_of(entry)
+                    found |= {
+                        (slot.name, f"{key}_{part}".strip("_") if part else str(key)): shard
+                        for part, shard in shards_of(entry).items()
+                    }
                 elif entry.numel() == slot.holder.numel():
                     found[slot.name, str(key)] = Slot.flat("", entry, None, slot.offset, slot.value.region).value
         return found
+
+    def quantized_state(self) -> list[str]:
+        """The parameters whose moments the optimizer keeps in 8 bits or fewer."""
+        states = {slot.name: self.local_optimizer.state.get(slot.holder, {}).values() for slot in self.slots()}
+        is_coarse = lambda entry: isinstance(entry, Tensor) and entry.dtype != torch.bool and is_quantized(entry)
+        return [name for name, entries in states.items() if any(map(is_coarse, entries))]
 
     def number_keys(self) -> frozenset[str]:
         """The state keys under which the optimizer keeps Python numbers, not tensors."""
@@ -130,7 +150,7 @@ class StateReader:
     def settings(self) -> dict[str, dict[str, Any]]:
         """Each optimized parameter's hyperparameters."""
         plain: dict[int, dict[str, Any]] = {}
-        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        groups = {id(p): group for group in groups_in_force(self.optimizer) for p in group["params"]}
         found = {}
         for slot in self.slots():
             if (group := slot.group or groups.get(id(slot.holder))) is not None:

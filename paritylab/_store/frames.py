@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from paritylab._core import FormatError
+from paritylab._core.digests import digest_of
 
 SUFFIX = ".parityrec"
 VERSION = 2
@@ -40,9 +39,7 @@ class FrameWriter:
 
     def append(self, kind: bytes, header: dict[str, Any], data: bytes = b"") -> None:
         text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
-        digest = xxhash.xxh3_64(text)
-        digest.update(data)
-        lengths = _LENGTHS.pack(kind, len(text), len(data), digest.intdigest())
+        lengths = _LENGTHS.pack(kind, len(text), len(data), digest_of(text + data))
         self._write(lengths + _GUARD.pack(zlib.crc32(lengths)) + text)
         self._write(data)
 
@@ -133,6 +130,6 @@ class FrameFile:
         with self.path.open("rb") as file:
             file.seek(frame.offset)
             body = file.read(frame.text_length + frame.data_length)
-        if xxhash.xxh3_64_intdigest(body) != frame.digest:
+        if digest_of(body) != frame.digest:
             raise self._corrupt(number)
         return json.loads(body[: frame.text_length]), memoryview(bytearray(body[frame.text_length :]))

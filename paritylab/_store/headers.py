@@ -10,9 +10,10 @@ from paritylab._measure import Facts
 def joined_headers(first: Header, later: Header) -> Header:
     """One header for two sub-steps. The inputs are the first's, since later ones may be outputs, as in a GAN."""
     joined = first | {name: later[name] for name in ("groups", "owned", "numbers") if name in later}
-    latest = "cut", "late", "left_loop", "half_casts", "obstacles", "call_sites"
+    latest = "cut", "late", "left_loop", "half_casts", "obstacles", "call_sites", "unread", "quantized"
     joined |= {name: later[name] for name in latest if name in later}
     joined |= {"given_gradient": True} if later.get("given_gradient") else {}
+    joined |= {name: later[name] for name in ("replayed", "not_replayed", "own_counts") if later.get(name)}
     if "loss" in later:
         losses = [header["loss"] for header in (first, later) if header["loss"] is not None]
         joined["loss"], joined["metrics"] = sum(losses) if losses else None, first["metrics"] | later["metrics"]

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from paritylab._core import Key, parsed_key
+from paritylab._core.digests import digest_of
 from paritylab._core.trees import as_bytes
 from paritylab._measure.checksums import bit_sums, checksums, host_digest, is_summed
 from paritylab._measure.sketch import as_real, flat_start, host_sketch, is_small, sketches
@@ -37,9 +37,9 @@ def _on_host(shard: Shard) -> tuple[int, np.ndarray] | None:
         return None
     array: Any = values.numpy()
     if is_small(region):
-        return None if region.start else (xxhash.xxh3_64_intdigest(array), array.copy())
+        return None if region.start else (digest_of(array), array.copy())
     start = flat_start(region)
-    return None if start is None else (xxhash.xxh3_64_intdigest(array), host_sketch(array.ravel(), start))
+    return None if start is None else (digest_of(array), host_sketch(array.ravel(), start))
 
 
 def _landed(value: Any) -> Any:

@@ -15,9 +15,11 @@ from paritylab._measure import Facts, Holding, Snapshot
 from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import is_small
 from paritylab._measure.snapshot import in_model_order
+from paritylab._state import Region, renamed
 from paritylab._store import frames
 from paritylab._store.frames import FrameFile
 from paritylab._store.headers import facts_of, joined_headers
+from paritylab._store.layouts import Layout
 from paritylab._store.naming import differing_by_rank, on_rank
 from paritylab._store.packing import Stored, unpack
 
@@ -48,6 +50,8 @@ class Recording:
         self.rename: Callable[[str], str] = lambda name: name
         self.by_rank: frozenset[str] = frozenset()
         """Parameters, by their recorded names, that are another tensor on each rank."""
+        self.layouts: list[Layout] = []
+        """For each rank, if the job has split its model by hand. They apply before `rename`."""
         self.first_updates_only = False
         """Read only what version 1 recorded: the first networks, as they stood after each step's first update."""
         found: dict[int, tuple[FrameFile, dict[str, Any]]] = {}
@@ -94,11 +98,15 @@ class Recording:
         return {added["prefix"]: added["names"] for file in self._files for added, _ in file.added(frames.NETWORK)}
 
     def differing_by_rank(self) -> frozenset[str]:
+        return differing_by_rank((name, *held) for own in self.start_digests() for name, held in own.items())
+
+    def start_digests(self) -> list[dict[str, tuple[Region, int]]]:
+        """For each rank, the region and the digest of each parameter as it began."""
         starts = (self._read(file, 0, functools.partial(_with_entries, 0))[1] for file in self._files)
-        own = (entry for entries in starts for entry in entries if entry[0].kind is Kind.PARAMETER)
-        return differing_by_rank((key.name, stored.region, stored.digest) for key, _, stored in own)
+        return [{key.name: (s.region, s.digest) for key, _, s in own if key.kind is Kind.PARAMETER} for own in starts]
 
     def _named(self, name: str, rank: int) -> str:
+        name = renamed(name, self.layouts[rank].names) if self.layouts else name
         return on_rank(self.rename(name), rank) if name in self.by_rank else self.rename(name)
 
     @property
@@ -123,8 +131,16 @@ class Recording:
     @property
     def remarks(self) -> list[str]:
         """What the recorder could not see, and why it stopped if it failed."""
+        return self._at_the_end("remarks")
+
+    @property
+    def unread(self) -> list[str]:
+        """Parameters that were trained through tensors that the recorder could not find."""
+        return self._at_the_end("unread")
+
+    def _at_the_end(self, field: str) -> list[str]:
         closing = [file.read(len(file.frames) - 1)[0] for file in self._files if file.frames[-1].kind == frames.END]
-        return list(dict.fromkeys(remark for header in closing for remark in header["remarks"]))
+        return list(dict.fromkeys(each for header in closing for each in header.get(field, ())))
 
     def _read(self, file: FrameFile, frame: int, parse: Callable[[dict[str, Any], memoryview], Any]) -> Any:
         try:
@@ -148,8 +164,8 @@ class Recording:
             headers.append(header)
             for (key, full), stored in latest.items():
                 if key.kind is Kind.INPUT or not key.name.startswith(left_out):
-                    renamed = key if key.kind is Kind.INPUT else key._replace(name=self._named(key.name, rank))
-                    (wholes if full else sketches)[renamed].append(stored)
+                    named = key if key.kind is Kind.INPUT else key._replace(name=self._named(key.name, rank))
+                    (wholes if full else sketches)[named].append(stored)
         return sketches, wholes, headers
 
     def _snapshot(self, number: int) -> tuple[Snapshot, list[dict[str, Any]]]:

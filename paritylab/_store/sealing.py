@@ -9,18 +9,19 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import xxhash
-
 from paritylab._core import FormatError
+from paritylab._core.digests import digest_of
 
 
 def _checksum(path: Path) -> str:
+    import xxhash  # not at the top, since jobs import this file too and may lack the package
+
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _last_line(before: bytes) -> bytes:
-    return b'{"checksum":"%b"}\n' % xxhash.xxh3_64_hexdigest(before).encode()
+    return b'{"checksum":"%016x"}\n' % digest_of(before)
 
 
 def seal(index: Path, files: Iterable[Path]) -> None:

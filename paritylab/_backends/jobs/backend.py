@@ -14,7 +14,7 @@ from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
 from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Start
 from paritylab._compare.state import StepContext
-from paritylab._core import GRADIENTS, STATE, Gaps, Key, Kind
+from paritylab._core import EPSILON, GRADIENTS, STATE, Gaps, Key, Kind
 from paritylab._instrument.taping.plan import Rounding
 from paritylab._judge import Terms
 from paritylab._judge.rules.backward import overflowed
@@ -69,6 +69,11 @@ class TwinJobs:
 
 
 def could_draw_alike(candidate: TapedSide, reference: TapedSide) -> bool:
+    # Inductor draws masks of its own, and other ones for each graph. Only equal losses show that they were the same.
+    openings = candidate.opening, reference.opening
+    losses = [[rank["loss"] for rank in opening] for opening in openings]
+    if losses[0] != losses[1] and any(rank.get("compiled") for opening in openings for rank in opening):
+        return False
     return Terms(reference.declared, candidate.declared).same_masks and same_split(candidate.headers, reference.headers)
 
 
@@ -132,12 +137,13 @@ class JobBackend(AnchoredTapes):
         twins: TwinJobs | None = None,
         as_written: TapedSide | None = None,
         random_advice: str = "",
+        uses_random_numbers: bool = True,
     ) -> None:
         """`random_advice` is empty unless the two sides cannot draw the same random numbers.
 
         The follower's run `as_written`, in fp32, is its first twin if it was run again in a half format.
         """
-        self._other_runs, self._as_written = other_runs, as_written
+        self._other_runs, self._as_written, self._uses_random_numbers = other_runs, as_written, uses_random_numbers
         super().__init__(candidate, reference)
         self._twins, self._random_advice = twins, random_advice
         self.follower, self._meter = self._follower.label, TapeMeter()
@@ -195,6 +201,9 @@ class JobBackend(AnchoredTapes):
         if any(header["by_hand"] for header in follower.headers):
             for key, error in zip(gaps.keys_where(is_gradient), np.nan_to_num(gaps.error[is_gradient], posinf=1)):
                 self._gradient_errors[key.name] = max(self._gradient_errors.get(key.name, 0.0), error)
+        for key in gaps.keys_where(is_gradient):  # the follower rounds the leader's gradient as it takes it
+            if (unit := followed.unit(key)) > max(min(candidate.unit(key), reference.unit(key)), EPSILON["fp32"]):
+                self._gradient_errors[key.name] = max(self._gradient_errors.get(key.name, 0.0), unit / 2)
         anchored = AnchoredPass(
             step=step,
             terms=context.terms,
@@ -212,7 +221,7 @@ class JobBackend(AnchoredTapes):
                 earlier_rows=self._earlier_rows,
                 batch_norms=self._batch_norms,
                 was_equal=self._was_equal,
-                other_streams=draws_other_numbers(*self._sides),
+                other_streams=self._uses_random_numbers and draws_other_numbers(*self._sides),
                 random_advice=self._random_advice,
                 one_substep=len(follower.substeps(step)) == 1,
             ),
@@ -256,6 +265,9 @@ class JobBackend(AnchoredTapes):
             optimizer_anchored=False,
             passes_in_update=bool(self._follower.headers[0].get("passes_in_update")),
             own_gradient_errors=self._gradient_errors,
+            quantized=tuple(
+                {name for rank in side.headers for name in rank.get("quantized", ())} for side in self._sides
+            ),
         )
 
     def end_update(self, context: StepContext, attributes: Attributes) -> None:

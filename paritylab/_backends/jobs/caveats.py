@@ -3,21 +3,25 @@
 None of these may hide a fault or cause an alarm. So each is either judged from other evidence, or leaves a doubt.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 from paritylab._backends.jobs.taped import TapedSide
-from paritylab._core import Kind, coarsest, counted
+from paritylab._core import Kind, coarsest, counted, listed
 from paritylab._diagnose.dropout import dropout_findings
 from paritylab._diagnose.jobs import for_scripts
 from paritylab._judge import Reason
 from paritylab._judge.rules import runs
 from paritylab._judge.rules.dropout import shares_masks, wired_differently
+from paritylab._judge.rules.inputs import other_model_input
 from paritylab._launch.processes import RunRecord
 from paritylab._result import Finding, Remarks, StepRecord
 from paritylab._sandbox.ranks import CONNECT, RUN
 from paritylab._store.tape import FINISHED
 
 _WEIGHTS = (Kind.PARAMETER.phase, Kind.BUFFER.phase)
+_UPDATED = (Kind.PARAMETER.phase, Kind.OPTIMIZER.phase)
+_PASSES = tuple(kind.phase for kind in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT))
 _WARMING_UP = "Any update, since no parameter changed in the first step. Ask for more steps."
 _SAME_MASKS = (
     "All of the candidate's ranks would draw the same dropout masks, since they have one seed. That is common, but "
@@ -34,13 +38,23 @@ def _replicas_differ(side: TapedSide, step: int, name: str) -> bool:
 class Caveats:
     """Call `add_to` with each step's record, while both sides stand at that step; and then `closing`."""
 
-    def __init__(self, candidate: TapedSide, reference: TapedSide, runs: Sequence[RunRecord], first: Finding | None):
+    def __init__(
+        self,
+        candidate: TapedSide,
+        reference: TapedSide,
+        runs: Sequence[RunRecord],
+        first: Finding | None,
+        takes_batches: bool,
+    ) -> None:
         """`runs` grows as twins are started. `first` is a finding that was made while dropout was still on."""
         self._sides, self._runs, self._pending = (candidate, reference), runs, [first] if first else []
         self._leader = reference if candidate.leader else candidate
+        self._follower = next((side for side in self._sides if side.leader and takes_batches), None)
+        """The side that is to be given the other's batches, if any."""
+        self._replayed: set[str] = set()
         self._told: set[str] = set()
         self._steps = 0
-        self._dropped = self._trained = self._compiled = False
+        self._dropped = self._trained = self._compiled = self._out_of_step = False
 
     def add_to(self, record: StepRecord) -> None:
         self._steps += 1
@@ -54,6 +68,8 @@ class Caveats:
                     "stopped. Ask for one step more to see it."
                 )
         record.findings = list(map(for_scripts, record.findings))
+        self._judge_unread(record)
+        self._judge_replay(record)
         ranks = [rank for side in self._sides for rank in side.headers]
         read = [{tuple(message["changed"]) for message in run.said("changed")} for run in self._runs]
         for found in list(record.findings):
@@ -66,6 +82,40 @@ class Caveats:
             if doubt:  # the finding may be paritylab's own doing, and then the drift is no better evidence
                 record.findings.remove(found)
                 record.remarks.doubts += [doubt, doubt._replace(scope="fixed")]
+
+    def _judge_unread(self, record: StepRecord) -> None:
+        """What was not read was not anchored either, so only a gradient that both sides show can be a finding."""
+        for side in self._sides:
+            if names := list(dict.fromkeys(name for rank in side.headers for name in rank.get("unread", ()))):
+                record.remarks.doubts.append(Reason.UNREAD(side=side.label, names=listed(names)))
+                is_sound = lambda found: found.phase not in _UPDATED and math.isfinite(found.error)
+                record.findings = [found for found in record.findings if is_sound(found) or found.phase == "init"]
+        skips = [any(rank["skipped"] for rank in side.headers) for side in self._sides]
+        follower = next((side for side in self._sides if side.leader), None)
+        # DeepSpeed decides by itself whether to skip a step, and its optimizer's state then stays apart.
+        self._out_of_step |= skips[0] != skips[1] and bool(follower and "DeepSpeed" in follower.about["wrappers"])
+        if self._out_of_step and any(found.phase in _UPDATED for found in record.findings):
+            record.findings = [found for found in record.findings if found.phase not in _UPDATED]
+            record.remarks.doubts.append(Reason.ONE_SKIPPED(step=record.step))
+
+    def _judge_replay(self, record: StepRecord) -> None:
+        if (follower := self._follower) is None:
+            return
+        self._replayed |= {note for rank in follower.headers for note in ("replayed", "from_loader") if rank.get(note)}
+        others = other_model_input(self._sides[0].headers, self._sides[1].headers, set())
+        in_passes = [found for found in record.findings if found.phase in _PASSES]
+        if doubt := runs.not_replayed(record.step, follower.label, follower.headers, bool(others), bool(in_passes)):
+            record.remarks.doubts += [doubt] * ("failed" not in self._replayed)
+            self._replayed.add("failed")
+        if "failed" in self._replayed:
+            record.findings = [found for found in record.findings if found.phase == "init" or found.step < record.step]
+
+    def _replay_remarks(self) -> Remarks:
+        if self._follower is None or not self._replayed or "failed" in self._replayed:
+            return Remarks()
+        given = f"The {self._follower.label} was given the batches that the {self._leader.label} drew."
+        made = "How the model's inputs and the loss's targets are made, since they were replayed."
+        return Remarks(notes=[given], unchecked=[made] * ("replayed" in self._replayed))
 
     def _changes_weights(self, step: int) -> bool:
         tape = self._leader.tape
@@ -108,7 +158,7 @@ class Caveats:
                 yield Remarks(doubts=[Reason.SEEDED_LATE(side=side.label)])
 
     def closing(self, dropout: str, is_short: bool) -> Remarks:
-        remarks = sum(self._seeding(), Remarks())
+        remarks = sum(self._seeding(), self._replay_remarks())
         if self._dropped:
             why = "as asked" if dropout == "off" else "since the sides may not draw the same masks"
             remarks.notes.append(f"Dropout was turned off on both sides, {why}.")

@@ -66,7 +66,7 @@ class ScriptComparison(JobRunner):
 
     def _describe_runs(self, kept: Path) -> None:
         """For benchmarks/rejudge.py. Messages that the judging does not need are left out, as they may quote output."""
-        needed = lambda run: [each for word in ("changed", "ended_before", "cannot_follow") for each in run.said(word)]
+        needed = lambda run: [each for word in ("changed", "ended_before") for each in run.said(word)]
         runs = [[run.label, run.plan.encoded(), run.step, run.failure, needed(run)] for run in self.runs]
         for side, given in self._given.items():
             for node, folder in enumerate(given.folders if isinstance(given, Tape) else ()):

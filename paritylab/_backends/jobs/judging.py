@@ -15,7 +15,8 @@ from paritylab._compare.loop import Comparator, ComparisonLoop
 from paritylab._compare.resuming import judge_resumed, loaded_and_saved
 from paritylab._compare.starts import check_shapes, without_lone_networks
 from paritylab._compare.state import ComparisonState
-from paritylab._core import counted
+from paritylab._core import counted, listed
+from paritylab._instrument.taping.plan import Rounding
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._judge.rules.runs import both_finished, ended_early
 from paritylab._judge.rules.state import same_state
@@ -25,8 +26,6 @@ from paritylab._measure.anchored import OtherRuns
 from paritylab._result import StepRecord
 from paritylab._result.log import Log
 from paritylab._store.tape import STOPPED, Tape
-
-_OUTSIDE = "Tensors that the jobs keep outside their modules and optimizers were judged only by their effects."
 
 
 class JudgedPair:
@@ -77,15 +76,16 @@ class JudgedPair:
         self._whole_tapes = [side for side in (candidate, reference, *free) if not side.leader]
         for side in (candidate, reference, *free):
             side.with_optimizer = not anchored and settings.tolerance == "auto"
-        self._caveats = Caveats(candidate, reference, self._jobs.runs, self._pairing.dropout_finding)
+        self._caveats = Caveats(
+            candidate, reference, self._jobs.runs, self._pairing.dropout_finding, settings.batches == "taped"
+        )
         headers = lambda: (candidate.headers, reference.headers)
         comparator: Comparator = DriftComparator(state, None, lambda: other_model_input(*headers(), set()), headers)
         if anchored and pair.following and not isinstance(follower := self._pairing.given[pair.other.label], Tape):
             twins = TwinJobs(self._jobs, follower, pair.following, pair.other)
-            comparator = AnchoredComparator(
-                state,
-                JobBackend(candidate, reference, self._other_runs, twins, pair.as_written, self._random_advice(pair)),
-            )
+            random = self._random_advice(pair), self._pairing.uses_random_numbers is not False
+            backend = JobBackend(candidate, reference, self._other_runs, twins, pair.as_written, *random)
+            comparator = AnchoredComparator(state, backend)
         loop = ComparisonLoop(
             state=state,
             reference=next(iter(free), reference),
@@ -105,10 +105,28 @@ class JudgedPair:
         """Empty if the sides draw the same random numbers, or should have, as a resumed run that is split alike."""
         if not draws_other_numbers(*pair[:2]) or (pair.resumed and could_draw_alike(*pair[:2])):
             return ""
+        has_dropout = any(rank["dropout"] for side in pair[:2] for rank in side.headers)
+        if not has_dropout and self._pairing.uses_random_numbers is None:
+            self._pairing.uses_random_numbers = any(self._uses_random_numbers(pair, side) for side in (1, 0))
+        if self._pairing.uses_random_numbers is False:
+            return ""
         if self._pairing.without_dropout:
             return "Dropout is off, so look for another source, and turn that off in the script"
         taped = any(isinstance(side, Tape) for side in self._pairing.given.values())
         return f'{"Make the tape again with" if taped else "Pass"} dropout="off"'
+
+    def _uses_random_numbers(self, pair: Pair, which: int) -> bool:
+        """Whether other numbers change this side's losses. Some kernels draw even at a rate of 0."""
+        side, run, launcher = pair[:2][which], pair[2:4][which], self._pairing.given[pair[:2][which].label]
+        if not any(rank["random"] for rank in side.headers):
+            return False
+        if run is None or isinstance(launcher, Tape):
+            return True
+        self._jobs.wait(run)
+        twins, rounding = TwinJobs(self._jobs, launcher, run, side), Rounding(seed=0, other_numbers=True)
+        losses = lambda side: side and [rank["loss"] for rank in side.headers]
+        steps = range(side.first_step, side.first_step + min(side.tape.steps, pair.leader.tape.steps))
+        return any(losses(twins.at(step, rounding)) != losses(side.twin(side.tape, step)) for step in steps)
 
     def _judge_starts(self, pair: Pair, loop: ComparisonLoop, candidate: TapedSide, reference: TapedSide) -> None:
         starts = {side: side.start() for side in (candidate, reference)}
@@ -144,8 +162,8 @@ class JudgedPair:
             notes.append(f"The reference's models ran on weights cast to {half}, as the candidate's do.")
         elif pair.following and (half := pair.following.plan.autocast):
             notes.append(f"The reference's models ran under {half} autocast, since the candidate computes in {half}.")
-        if self.settings.batches == "taped" and anchored:
-            notes.append(f"The {pair.other.label} was given the batches that the {pair.leader.label} drew.")
+        if side := self._pairing.placed:
+            notes.append(f"The {side} splits its model by hand, so its tensors were matched by their starting values.")
         return described(*(side.as_written or side.about for side in (reference, candidate))) | {
             "steps": min(pair.steps, pair.leader.tape.steps) if pair.leading is None else pair.steps,
             "anchored": anchored,
@@ -159,7 +177,11 @@ class JudgedPair:
         record, done = loop.close(), loop.steps_done
         record.remarks += self._caveats.closing(self.settings.dropout, is_short)
         remarks, sides = record.remarks, pair[:2]
-        remarks.unchecked += pair.other.unread() * (loop.reference not in sides) + [_OUTSIDE]
+        remarks.unchecked += pair.other.unread() * (loop.reference not in sides)
+        if ignored := sides[0].ignored | sides[1].ignored:
+            remarks.unchecked.append(f"The tensors that `ignore` names: {listed(list(ignored))}.")
+        if idle := [each for each in self.settings.ignore if not any(each in own for own in ignored.values())]:
+            remarks.notes.append(f"No tensor is named like {listed(idle)}, so `ignore` left out nothing for that.")
         if self.settings.drift and self.settings.tolerance != "auto":
             remarks.unchecked.append("The tolerance was not applied to the optimizer's state, which tapes only sketch.")
         # A follower that paritylab has stopped at the end of the leader's tape has not run out of steps itself.

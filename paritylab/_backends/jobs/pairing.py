@@ -8,6 +8,7 @@ import os
 from typing import Any, NamedTuple
 
 from paritylab._backends.jobs.backend import could_draw_alike, draws_other_numbers
+from paritylab._backends.jobs.layouts import layouts_for
 from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
 from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
 from paritylab._core import EPSILON, Kind, ParityError, coarsest, counted
@@ -24,6 +25,7 @@ from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
 from paritylab._measure.modules import Call, ModuleComparison
 from paritylab._result import Finding
+from paritylab._store.layouts import Layout
 from paritylab._store.tape import FINISHED, Tape
 
 logger = logging.getLogger("paritylab")
@@ -36,7 +38,7 @@ _COPIES = 3.0
 class Pair(NamedTuple):
     leader: TapedSide
     other: TapedSide
-    """The follower; or, if neither side can be written, a second tape."""
+    """The follower; or, if neither side can follow, a second tape."""
     leading: RunRecord | None
     following: RunRecord | None
     resumed: str = ""
@@ -150,7 +152,6 @@ class Pairing:
     ) -> None:
         self._jobs, self._probe = jobs, probe
         self.given, self.upcast = upcast_sides(given, upcast), upcast
-        self._unwritable: set[str] = set()
         self._asked = asked = jobs.settings
         tapes = [side for side in given.values() if isinstance(side, Tape)]
         self.without_dropout = tapes[0].header["without_dropout"] if tapes else asked.dropout == "off"
@@ -162,10 +163,32 @@ class Pairing:
         self._with_dropout: dict[Call, float] = {}
         """The errors of the first microbatch while dropout was still on, if its masks should have agreed."""
         self.dropout_finding: Finding | None = None
+        self._layouts: dict[str, tuple[Layout, ...]] = {}
+        self.placed = ""
+        """The side whose tensors were matched with the other's by their starting values, if any."""
+        self.uses_random_numbers: bool | None = None
+        """Whether what the models draw has any effect, once that has been tried."""
+        if asked.names and isinstance(given["candidate"], Tape):  # a tape keeps its names
+            self._layouts["reference"] = (Layout({new: old for old, new in asked.names.items()}),)
+        elif asked.names:
+            self._layouts["candidate"] = (Layout(asked.names),)
 
     def _plan(self, side: str, steps: int) -> Plan:
         plan = self._asked.plan(self._skips[side] + steps, self._skips[side], self.without_dropout)
-        return dataclasses.replace(plan, one_seed=self._one_seed, probe=self._probe, upcast=self.upcast)
+        layouts = self._layouts.get(side, ())
+        return dataclasses.replace(
+            plan, one_seed=self._one_seed, probe=self._probe, upcast=self.upcast, layouts=layouts
+        )
+
+    def _place_split_model(self, pair: Pair) -> str:
+        """If a side has split its model by hand, find where its tensors belong. Returns that side, or ""."""
+        for split, whole in (pair[:2], pair[1::-1]) if not self.placed else ():
+            if not isinstance(self.given[split.label], Tape) and (layouts := layouts_for(split, whole)):
+                before = self._layouts.get(split.label, (Layout(),))[0].names
+                self._layouts[split.label] = tuple(layout.after(before) for layout in layouts)
+                self.placed = split.label
+                return split.label
+        return ""
 
     @property
     def _precision(self) -> str | None:
@@ -189,16 +212,16 @@ class Pairing:
 
     def free_run(self, side: str, steps: int) -> tuple[TapedSide, RunRecord | None]:
         if isinstance(given := self.given[side], Tape):
-            return TapedSide(side, given, self._precision), None
+            return TapedSide(side, given, self._precision, self._asked.ignore), None
         plan = dataclasses.replace(self._plan(side, steps), copies=_COPIES)
         run = self._jobs.start(side, given, plan, f"it runs on its own{self._how}, and writes a tape")
         if (tape := self._jobs.wait(run)) is None or not tape.steps:
             raise ParityError(run.failure or f"The {side} ended before step {run.plan.skip}. Ask for an earlier one.")
-        return TapedSide(side, tape, self._precision), run
+        return TapedSide(side, tape, self._precision, self._asked.ignore), run
 
     def _follow(self, side: str, leader: TapedSide, steps: int, **formats: Any) -> tuple[TapedSide, RunRecord] | None:
-        """Start this side as the follower. None if its tensors cannot be written."""
-        if isinstance(given := self.given[side], Tape) or self.other_substeps or side in self._unwritable:
+        """Start this side as the follower. None if it is a tape, or cuts its steps differently."""
+        if isinstance(given := self.given[side], Tape) or self.other_substeps:
             return None
         tape = leader.tape
         plan = self._plan(side, min(steps, tape.steps))
@@ -207,16 +230,13 @@ class Pairing:
         in_format = "".join(f", in {name}" for name in {*formats.values()} if name)
         run = self._jobs.start(side, given, plan, f"it follows the {leader.label}'s tape{in_format}{self._how}")
         own = self._jobs.wait(run, lambda own: own.substeps >= len(tape.substeps_of(0)))
-        if run.said("cannot_follow"):
-            self._unwritable.add(side)
-            return None
         if own is None or own.substeps < len(tape.substeps_of(0)):
             raise ParityError(run.failure or f"The {side} ended before it had finished step {plan.skip}.")
         if _take_other_substeps(tape, self._jobs.wait(run, lambda own: own.substeps > len(tape.substeps_of(0))) or own):
             self.other_substeps = True
             self._jobs.end_job()
             return None
-        return TapedSide(side, own, self._precision, tape), run
+        return TapedSide(side, own, self._precision, self._asked.ignore, tape), run
 
     def _attempt(self, steps: int, anchored: bool) -> Pair:
         first, second = "candidate", "reference"
@@ -226,7 +246,7 @@ class Pairing:
         if followed := anchored and self._follow(second, leader, steps):
             return Pair(leader, followed[0], leading, followed[1])
         other, free = self.free_run(second, min(steps, leader.tape.steps + (leader.tape.end == FINISHED)))
-        if followed := anchored and leader.opening[0]["can_follow"] and self._follow(first, other, steps):
+        if followed := anchored and self._follow(first, other, steps):
             return Pair(other, followed[0], free, followed[1])
         return Pair(leader, other, leading, free)
 
@@ -259,6 +279,10 @@ class Pairing:
         steps, resumed = self._asked.steps - min(self._skips.values()), ""
         while True:
             pair = self._attempt(steps, anchored)
+            if side := self._place_split_model(pair):
+                logger.info("Starting over, because the %s has split its model by hand.", side)
+                self._jobs.remove_tapes()
+                continue
             shards = [] if self.same_start else _shards_from_several_seeds(pair)
             # A tape cannot be run again, and one seed for all would hide ranks that each shuffle the data.
             self.same_start |= any(isinstance(self.given[side], Tape) or _reads_other_rows(pair) for side in shards)

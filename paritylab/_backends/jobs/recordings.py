@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,15 +12,16 @@ from paritylab._compare.loop import ComparisonLoop
 from paritylab._compare.resuming import loaded_and_saved, resumed_after
 from paritylab._compare.starts import check_shapes, judge_loaded, without_lone_networks
 from paritylab._compare.state import ComparisonState
-from paritylab._core import FormatError, RecipeError, World, counted
+from paritylab._core import FormatError, RecipeError, World, counted, listed
 from paritylab._judge import Reason
 from paritylab._judge.policy import SAME_CHECKPOINT
 from paritylab._judge.rules.inputs import Header, other_model_input
 from paritylab._launch.job import Event, Ready, Stepped
 from paritylab._measure import Meter, Snapshot
 from paritylab._result import StepRecord
-from paritylab._state import wrapper_prefix
+from paritylab._state import renamed, wrapper_prefix
 from paritylab._store.headers import remember_rows
+from paritylab._store.layouts import Match, inferred_layouts
 from paritylab._store.naming import matching_prefixes
 from paritylab._store.recording import Folders, Recording
 from paritylab._store.waiting import Waiter
@@ -29,16 +30,7 @@ UNANCHORED = "Recordings cannot be anchored, so drift was judged{}: sensitivity(
 
 
 def _renamer(names: Mapping[str, str], prefix: str = "") -> Any:
-    ordered = sorted(names.items(), key=lambda pair: -len(pair[0]))
-
-    def rename(name: str) -> str:
-        for old, new in ordered:
-            if not old or name == old or name.startswith(f"{old}."):
-                name = f"{new}.{name[len(old) :].lstrip('.')}".strip(".")
-                break
-        return name.removeprefix(prefix)
-
-    return rename
+    return lambda name: renamed(name, names).removeprefix(prefix)
 
 
 def described(reference: dict[str, str], candidate: dict[str, str]) -> dict[str, Any]:
@@ -47,6 +39,16 @@ def described(reference: dict[str, str], candidate: dict[str, str]) -> dict[str,
     both = {name: f"{reference.get(name, 'none')} / {candidate.get(name, 'none')}" for name in reference | candidate}
     differing = [name for name in both if name not in shared]
     return {"reference": reference, "candidate": candidate, "differing": differing, "environment": both | shared}
+
+
+def _place_split_model(split: Recording, whole: Recording) -> None:
+    """Stages and experts that each rank numbers from 0 get the names of the tensors with their starting values."""
+    if whole.shapes.keys() - split.shapes.keys():
+        by_digest = defaultdict(list)
+        for name, digest in whole.start_digests()[0].items():
+            by_digest[digest].append(Match(name))
+        ranks = [{name: by_digest[digest] for name, digest in own.items()} for own in split.start_digests()]
+        split.layouts = inferred_layouts(ranks, list(whole.start_digests()[0]))
 
 
 def _resumed_after(straight: Recording, start: Snapshot) -> tuple[int, bool]:
@@ -129,10 +131,12 @@ class _Pair:
         self._mixed = len({recording.version for recording in recordings}) > 1
         for recording in recordings:
             recording.first_updates_only = self._mixed
-        expected, renamed = list(reference.shapes), {name: _renamer(replay.names)(name) for name in candidate.shapes}
-        seen = list(renamed.values())
+        if reference.ranks != candidate.ranks:
+            _place_split_model(*sorted((reference, candidate), key=lambda recording: -recording.ranks))
+        expected, given = list(reference.shapes), {name: _renamer(replay.names)(name) for name in candidate.shapes}
+        seen = list(given.values())
         if taken := [name for name, count in Counter(seen).items() if count > 1]:
-            both = " and ".join(name for name, new in renamed.items() if new == taken[0])
+            both = " and ".join(name for name, new in given.items() if new == taken[0])
             raise RecipeError(f"`names` gives the candidate's {both} the same name, {taken[0]}. Rename the other too.")
         further = tuple({**reference.networks, **candidate.networks})
         expected, seen = ([name for name in names if not name.startswith(further)] for names in (expected, seen))
@@ -142,7 +146,7 @@ class _Pair:
         for recording in filter(None, (reference, twin)):
             recording.rename, recording.by_rank = _renamer({}, wrapper_prefix(expected, seen)), by_rank
         shown = set(map(reference.rename, by_rank))
-        candidate.by_rank = frozenset(name for name in renamed if candidate.rename(name) in shown)
+        candidate.by_rank = frozenset(name for name in given if candidate.rename(name) in shown)
         labelled = zip(("reference", "candidate", "twin"), filter(None, (reference, candidate, twin)))
         self.sides = [RecordedSide(label, recording, replay.precision) for label, recording in labelled]
         self.state = ComparisonState(Meter(World.alone()))
@@ -219,6 +223,9 @@ class _Pair:
             record.remarks.unchecked.append(
                 "Further networks and optimizers, and what changes after an update: one recording is of version 1."
             )
+        for side in self.sides[:2]:
+            if names := listed(side.recording.unread):
+                record.remarks.doubts.append(Reason.UNREAD(side=side.label, names=names))
         longest = self.replay.steps or max(map(self._length, self.sides[:2]))
         for side in self.sides:
             if self._length(side) < longest:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -146,9 +147,14 @@ class TapeMeter(Meter):
 
 
 class TapedSide:
-    def __init__(self, label: str, tape: Tape, precision: str | None, leader: Tape | None = None) -> None:
+    def __init__(
+        self, label: str, tape: Tape, precision: str | None, ignore: Sequence[str], leader: Tape | None = None
+    ) -> None:
         """A follower's tape refers to its `leader`'s. `precision` is a coarser format that could not be seen."""
         self.label, self.tape, self.leader, self._precision = label, tape, leader, precision
+        self._ignore = ignore
+        self.ignored: dict[str, list[str]] = {}
+        """Each name that has been left out so far, with the patterns that fit it."""
         self.first_step = 0
         """The number, in the comparison, of the tape's first step."""
         self.by_rank: frozenset[str] = frozenset()
@@ -201,10 +207,17 @@ class TapedSide:
     def _named(self, name: str, rank: int) -> str:
         return on_rank(name, rank) if name in self.by_rank else name
 
+    def _is_ignored(self, name: str) -> bool:
+        if patterns := [each for each in self._ignore if fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*")]:
+            self.ignored[name] = patterns
+        return bool(patterns)
+
     def resolved(self, own: Entries, sources: Entries) -> Entries:
         """The entries under the comparison's names. A follower's "same" entries get the leader's as their sources."""
         found: Entries = {}
         for key, entries in own.items():
+            if self._is_ignored(key.name):
+                continue
             of_leader = sources.get(key, [])
             for entry in entries:
                 alone = key.name in self.by_rank

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritylab._core import ParityError, map_tensors, named_tensors
+from paritylab._core import map_tensors, named_tensors
 from paritylab._core.torch_private import dataset_of
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
@@ -61,6 +61,7 @@ class TakeBatches(Action):
     def __init__(self, job: Observer, follower: Follower) -> None:
         self._job, self._follower, self._counts = job, follower, Counter[str]()
         self._rows: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
+        self.has_replaced = False
 
     def begin(self, patches: Patches) -> None:
         _patch_loaders(self._job, patches, self._replace)
@@ -83,9 +84,7 @@ class TakeBatches(Action):
             return batch
         rows = rows[rank * count : (rank + 1) * count]
         if any(row.keys() != own.keys() or any(row[name].shape != rows[0][name].shape for name in own) for row in rows):
-            raise ParityError(
-                "The taped batches cannot be dealt out to this job: their fields differ from its own, or they are "
-                "padded to several lengths. Pad to one length, or give both jobs the same sampler."
-            )
+            return batch  # calls.py may still replay it, and otherwise says why not
+        self.has_replaced = True
         taped = {id(tensor): torch.stack([row[name] for row in rows]).to(tensor) for name, tensor in own.items()}
         return map_tensors(lambda tensor: taped.get(id(tensor), tensor), batch)

@@ -7,10 +7,10 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from paritylab._core.digests import digest_of
 from paritylab._core.torch_private import DropoutBase, in_backward, in_functorch_transform, without_dispatch_modes
 from paritylab._instrument.action import Action
 from paritylab._instrument.generators import state_of
@@ -86,7 +86,7 @@ class DropoutNotes(Action):
         self._drawn: set[tuple[int, str | None]] = set()
         """The masks of this sub-step's forward passes, each with the Dropout module that drew it, if any did."""
         self._earlier, self._masks = self._earlier | self._masks, set()
-        self._calls = xxhash.xxh3_64()
+        self._calls = bytearray()
         self._redrawn: str | None = None
         self._repeats_in_substep = False
         self._kinds: set[str] = set()
@@ -151,7 +151,7 @@ class DropoutNotes(Action):
 
     def _note_input(self, call: _Call, kind: str, values: Tensor | None) -> None:
         self._kinds.add(kind)
-        self._calls.update(repr((kind, values is not None and (values.dtype, values.shape, values.stride()))).encode())
+        self._calls.extend(repr((kind, values is not None and (values.dtype, values.shape, values.stride()))).encode())
         if values is None or not self._measures:
             return
         if torch.distributed.is_initialized() and values.any():
@@ -207,7 +207,7 @@ class DropoutNotes(Action):
         masks = {
             "modules": self._modules,
             "kinds": sorted(self._kinds - {"dropout", ATTENTION}),
-            "calls": self._calls.intdigest(),
+            "calls": digest_of(self._calls),
             "redrawn": self._redrawn,
             "repeated": not self._masks.isdisjoint(self._earlier),
             "repeated_in_turn": self._repeats_in_substep,

@@ -51,8 +51,8 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 @functools.cache
 def _loops(code: CodeType) -> list[range]:
     """The offsets of each loop's instructions."""
-    jumps = (each for each in dis.get_instructions(code) if "JUMP_BACKWARD" in each.opname)
-    return [range(jump.argval, jump.offset + 1) for jump in jumps]
+    jumps = (each for each in dis.get_instructions(code) if "JUMP" in each.opname)
+    return [range(jump.argval, jump.offset + 1) for jump in jumps if jump.argval <= jump.offset]
 
 
 def _enclosing_loops(frame: FrameType | None) -> set[tuple[int, CodeType, range]]:

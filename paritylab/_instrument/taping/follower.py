@@ -6,24 +6,28 @@ The *leader* is the job that wrote the tape. Invariants:
 - A twin keeps only sketches, since it only has to give a distance.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paritylab._core import GRADIENTS, Key, Kind
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
+from paritylab._instrument.discovery import variables_in_reach
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler
+from paritylab._instrument.shadows import Shadow
 from paritylab._instrument.taping.plan import Plan
-from paritylab._instrument.taping.stopping import wait_to_be_killed
 from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import as_real
 from paritylab._measure.sums import distance
-from paritylab._state import Shard, Shards, is_a, read_gradients, wrapper_prefix
+from paritylab._state import Shard, Shards, read_gradients, wrapper_prefix
+from paritylab._state.deepspeed import writing_gradients
 from paritylab._state.keyed import GradientOrder
 from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, values_at
 from paritylab._store.tape import Entries, Tape, TapedSubStep
@@ -43,10 +47,12 @@ def _counterparts(taped: Entries, key: Key, shard: Shard) -> list[Entry]:
     return one_of_each(fitting, rank_and_size()[0])
 
 
-def _gradient_sources(taped: TapedSubStep, key: Key, shard: Shard, final: bool | None) -> list[Entry]:
+def _gradient_sources(taped: TapedSubStep, key: Key, shard: Shard, final: bool | None, will_clip: bool) -> list[Entry]:
     """The leader's gradient from the same point of the step: before clipping, or as the optimizer gets it."""
     raw, clipped = (_counterparts(taped.tensors, key.as_kind(kind), shard) for kind in GRADIENTS)
     unseen_clipping = taped.headers[0]["clips_inside"]
+    if will_clip:  # inside its step, as DeepSpeed does
+        return raw
     if final:
         return [] if unseen_clipping and key.kind is Kind.CLIPPED else clipped or raw
     return raw if clipped or unseen_clipping or final is None else []
@@ -67,15 +73,13 @@ class Follower(Action):
         """The leader's record of the sub-step under way. None beyond the end of its tape."""
         return self.leader.substep(self._files.substeps) if self._files.substeps < self.leader.substeps else None
 
-    def before_model(self, module: nn.Module, with_gradients: bool) -> None:
-        # DeepSpeed computes with copies of the weights that it updates, and those copies cannot be written.
-        if with_gradients and is_a(module, "DeepSpeedEngine"):
-            self._plan.report(cannot_follow=True)
-            wait_to_be_killed()
-
     def name_network(self, network: Network, others: list[Network]) -> Network:
         """The network gets the names that the leader's tape has for the one with the same parameters."""
-        taken = {other.prefix for other in others}
+        # A copy of the weights that only this job keeps must not take the name of one that is yet to be found.
+        later = (
+            {f"{variable.name}." for variable in variables_in_reach()} if isinstance(network.root, Shadow) else set()
+        )
+        taken = {other.prefix for other in others} | (later - {network.prefix})
         free = {prefix: names for prefix, names in self.leader.networks.items() if prefix not in taken}
         names = list(JobReader([Network(network.root)]).parameters())
         for prefix in sorted(free, key=lambda prefix: prefix != network.prefix):
@@ -116,18 +120,32 @@ class Follower(Action):
             _overwrite(shard.values, target, scale)
         return own
 
+    @contextlib.contextmanager
+    def _refreshing_copies(self, taped: Entries, state: Shards) -> Iterator[None]:
+        """The model's own weights follow their masters. Any that the script has left stale stay so, and show later."""
+        mastered = (slot for slot in self._job.reader.slots() if slot.parameter is not None)
+        fresh = [slot for slot in mastered if Key(Kind.PARAMETER, slot.name) in state and slot.is_refreshed]
+        yield
+        for slot in fresh:
+            for copy in slot.working_copies():
+                copy = self._job.reader.placed(slot.name, copy)
+                if sources := _counterparts(taped, Key(Kind.PARAMETER, slot.name), copy):
+                    _overwrite(copy.values, values_at(sources, copy.region, rank_and_size()[0]), 1.0)
+
     def take_start(self, state: Shards) -> dict[Key, Entry]:
         taped, found = self.leader.before(self._files.substeps) if self.taped else {}, {}
-        for key, shard in state.items():
-            if sources := _counterparts(taped, key, shard):
-                found[key] = self._exchange(key, shard, sources)
-            elif not self._plan.twin:
-                found[key] = self._files.whole(key, shard)
+        with self._refreshing_copies(taped, state):
+            for key, shard in state.items():
+                if sources := _counterparts(taped, key, shard):
+                    found[key] = self._exchange(key, shard, sources)
+                elif not self._plan.twin:
+                    found[key] = self._files.whole(key, shard)
         return {} if self._plan.twin else found
 
     def take_state(self, state: Shards) -> list[Entry]:
         taped = self.taped.tensors if self.taped else {}
-        entries = [self._exchange(key, shard, _counterparts(taped, key, shard)) for key, shard in state.items()]
+        with self._refreshing_copies(taped, state):
+            entries = [self._exchange(key, shard, _counterparts(taped, key, shard)) for key, shard in state.items()]
         return [entry for entry in entries if not self._plan.twin or entry.place is not None]
 
     def take_gradients(self, shards: Shards, scale: float, final: bool | None) -> dict[Key, Entry]:
@@ -135,12 +153,13 @@ class Follower(Action):
         if (taped := self.taped) is None:
             return {}
         skipped, found = any(header["skipped"] for header in taped.headers), {}
-        for key, shard in shards.items():
-            sources = _gradient_sources(taped, key, shard, final)
-            found[key] = self._exchange(key, shard, sources, scale, write=final is not None and not skipped)
-            # A reader looks a "same" entry up under its own key, so a raw gradient cannot refer to a clipped one.
-            if found[key].form == SAME and sources[0].key != key:
-                found[key] = self._files.whole(key, shard, scale)
+        with writing_gradients(self._job.reader.slots, self._job.reader.zero):
+            for key, shard in shards.items():
+                sources = _gradient_sources(taped, key, shard, final, self._job.substep.clips_inside)
+                found[key] = self._exchange(key, shard, sources, scale, write=final is not None and not skipped)
+                # A reader looks a "same" entry up under its own key, so a raw gradient cannot refer to a clipped one.
+                if found[key].form == SAME and sources[0].key != key:
+                    found[key] = self._files.whole(key, shard, scale)
         if final:
             self._drop_gradients(taped, shards, skipped)
         return found
@@ -150,7 +169,7 @@ class Follower(Action):
         lacks = lambda n: Key(Kind.GRADIENT, n) not in taped.tensors and Key(Kind.PARAMETER, n) in taped.tensors
         lacking = {key.name for key, shard in shards.items() if skipped or (lacks(key.name) and shard.values.any())}
         for slot in self._job.reader.slots() if lacking else ():
-            if slot.name in lacking and (skipped or slot.offset is None):
+            if slot.name in lacking and (skipped or slot.offset is None) and not slot.group:  # DeepSpeed needs its own
                 slot.holder.grad = None
 
     def before_overflow_check(self) -> None:

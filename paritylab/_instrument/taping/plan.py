@@ -1,4 +1,4 @@
-"""What a job is told, through its environment."""
+"""What a job is told."""
 
 import dataclasses
 import json
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from paritylab._core.upcast import Upcast
+from paritylab._store.layouts import Layout
 
 VARIABLE = "PARITYLAB_TAPE"
+"""It holds the path of the file with the encoded plan."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,8 @@ class Rounding:
     autocast: str | None = None
     """The half format in which the twin runs, if the job that it repeats uses no autocast."""
     of_updates: bool = False
+    other_numbers: bool = False
+    """Its models draw other random numbers, which shows whether they use those that they draw."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +67,16 @@ class Plan:
     """A format that its recipe declares, as for a reduction, whether or not it can be seen."""
     without_dropout: bool = False
     batches: bool = False
-    """A leader stores its DataLoaders' batches, and a follower takes them."""
+    """A leader stores its batches, and a follower takes them."""
     copies: float = 2.0
     """The disk must have room for this many copies of the trained parameters at each step."""
     status: str = ""
     """The folder of the pipe on which ranks report."""
     one_seed: bool = False
     """If the script sets no seed, its ranks all get the same, and not one each."""
+
+    layouts: tuple[Layout, ...] = ()
+    """Where each rank's tensors belong. If there is only one, it holds for all ranks."""
 
     def encoded(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -79,6 +86,7 @@ class Plan:
         given = json.loads(text)
         given["probe"] = given["probe"] and Probe(**given["probe"])
         given["upcast"] = given["upcast"] and Upcast(*given["upcast"])
+        given["layouts"] = tuple(Layout(*each) for each in given["layouts"])
         return cls(**given | {"twin": given["twin"] and Rounding(**given["twin"]), "leader": tuple(given["leader"])})
 
     def report(self, **message: Any) -> None:

@@ -20,6 +20,8 @@ from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan, Rounding
 from paritylab._measure.sketch import as_real
 from paritylab._state import Shards, shard_of
+from paritylab._state.masters import attached
+from paritylab._state.shards import is_packed
 from paritylab._store.downloads import Later
 from paritylab._store.tape_files import TapeFiles
 
@@ -72,18 +74,31 @@ class PrecisionOverride(Action):
 
     def _scale_gradients(self, scaled: bool) -> None:
         factor = self._borrowed_scale() * self._jitter if scaled and self._job.live else 1.0
-        if factor != self._factor:
+        if factor != self._factor and not self._moves_gradients:
             for holder in {id(slot.holder): slot.holder for slot in self._job.reader.slots()}.values():
                 if holder.grad is not None:
                     shard_of(holder.grad).values.mul_(factor / self._factor)
-            self._factor = factor
+        self._factor = factor
+
+    @property
+    def _moves_gradients(self) -> bool:
+        """Whether the job moves gradients out of `.grad` during the backward pass, as DeepSpeed and Megatron do."""
+        return any(slot.parameter is not None or attached(slot.holder) for slot in self._job.reader.slots())
+
+    @contextlib.contextmanager
+    def _unscaling_on_arrival(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for slot in self._job.reader.slots() if self._factor != 1 and self._moves_gradients else ():
+                if (parameter := slot.holder if slot.parameter is None else slot.parameter).requires_grad:
+                    hooks.callback(parameter.register_hook(lambda gradient: gradient / self._factor).remove)
+            yield
 
     def run_backward(self, backward: Handler, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         self._job.guarded(self._scale_gradients, True)
         with torch.enable_grad():
             roots = map_tensors(lambda root: root * self._factor, tensors) if self._factor != 1 else tensors
         # Checkpointing recomputes forward passes in here, and they need the cast weights too.
-        with torch.enable_grad(), _weights_as(DTYPES[self._half or "fp32"], self._cast):
+        with torch.enable_grad(), _weights_as(DTYPES[self._half or "fp32"], self._cast), self._unscaling_on_arrival():
             backward(roots, *args, **kwargs)
         self._job.guarded(self._scale_gradients, False)
 
@@ -112,8 +127,16 @@ class Perturbation(Action):
     def before_model(self, module: nn.Module, with_gradients: bool) -> None:
         if with_gradients and self._job.live:
             slots = [slot for slot in self._job.reader.slots() if slot.name not in self._perturbed]
-            perturb([slot.value.values.data for slot in slots], self._rounding.perturbation, self._seed())
+            # A frozen subclass may hold packed codes that only look like numbers, as bitsandbytes' Params4bit can.
+            numbers = (slot for slot in slots if slot.is_trained or not is_packed(slot.holder))
+            weights = [shard.values.data for slot in numbers for shard in slot.working_copies() or [slot.value]]
+            perturb(weights, self._rounding.perturbation, self._seed())
             self._perturbed |= {slot.name for slot in slots}
+
+    def run_model(self, forward: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_asked = self._rounding.other_numbers and self._job.live
+        with self._job.generators.other_numbers(self._seed()) if is_asked else contextlib.nullcontext():
+            return forward(module, *args, **kwargs)
 
     def gradients(self, shards: Shards, scale: Later, final: bool) -> None:
         if final and self._rounding.of_updates and self._job.live:

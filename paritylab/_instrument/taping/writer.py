@@ -17,7 +17,7 @@ from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan
 from paritylab._measure.sketch import as_real
-from paritylab._state import Shards, is_a, read_state
+from paritylab._state import Shards, read_state
 from paritylab._store.downloads import Later
 from paritylab._store.entries import Entry
 from paritylab._store.tape_files import TapeFiles
@@ -83,6 +83,7 @@ class TapeWriter(Action):
         self._gradients: dict[Key, Entry] = {}
         self._so_far: dict[Key, Entry] = {}
         self._started: set[Key] = set()
+        self._mastered: set[str] = set()
         self._announced: set[str] = set()
 
     def open(self) -> None:
@@ -103,14 +104,18 @@ class TapeWriter(Action):
         self.open()
         if not (self._started or self._follower):
             self._check_room()
+        # Master weights that have only now been found take the place of the model's rounded copies.
+        mastered = {slot.name for slot in self._job.reader.slots() if slot.parameter is not None} - self._mastered
+        self._started -= {Key(Kind.PARAMETER, name) for name in mastered if not self.files.substeps}
         new = _real({key: shard for key, shard in read_state(self._job.reader).items() if key not in self._started})
         self._started |= new.keys()
+        self._mastered |= mastered
         self._start |= self._follower.take_start(new) if self._follower else self.files.all_whole(new)
 
     def _check_room(self) -> None:
         plan, slots = self._plan, self._job.reader.slots()
         sizes = [math.prod(slot.value.region.shape) * slot.value.values.itemsize for slot in slots]
-        trained = sum(size for size, slot in zip(sizes, slots) if slot.holder.requires_grad or slot.group)
+        trained = sum(size for size, slot in zip(sizes, slots) if slot.is_trained)
         free, each = shutil.disk_usage(plan.folder).free - sum(sizes), plan.copies * trained
         if each * (plan.steps - plan.skip) > free:
             raise ParityError(
@@ -169,16 +174,16 @@ class TapeWriter(Action):
         new = [network for network in job.networks if network.prefix not in self._announced]
         self._announced |= {network.prefix for network in new}
         names = {network.prefix: list(JobReader([network._replace(prefix="")]).parameters()) for network in new}
+        each_step = {"networks": names, "unread": list(job.unread), "quantized": reader.quantized_state()}
         if not opening:
-            return {"networks": names}
+            return each_step
         about = describe_job(job.networks, reader, job.first, twin=False)
-        return {
-            "networks": names,
+        return each_step | {
             "ties": reader.ties(),
             "owned": reader.owned(),
             "modules": {name: type(module).__name__.removeprefix("FSDP") for name, module in reader.modules().items()},
             "smooth": job.first.smooth and job.seen_backward,
-            "can_follow": not any(is_a(network.root, "DeepSpeedEngine") for network in job.networks),
+            "compiled": job.first.compiled,
             "autocast": job.first.autocast,
             "half_weights": job.first.half_weights,
             "declared": "fp32" if self._plan.upcast else self._plan.declared,

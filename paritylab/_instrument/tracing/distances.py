@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paritylab._core.precision import widest_float
 from paritylab._instrument.tracing.trace import total
 
 _MASKED = 1e30
@@ -13,7 +14,9 @@ _MASKED = 1e30
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()).double() if tensor.is_complex() else tensor.double()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).to(
+        widest_float(tensor.device)
+    )
 
 
 def size(tensor: Tensor | None) -> float:

@@ -48,7 +48,11 @@ def _kind(code: CodeType) -> _Code:
         return _Code.STOCK_FORWARD
     if within == "autograd/graph.py" and name.endswith("run_backward"):
         return _Code.END
-    return _Code.APPLY if code.co_qualname == "Function.apply" else _Code.LIBRARY
+    return (
+        _Code.APPLY
+        if (within, name) == ("autograd/function.py", "apply") and code.co_varnames[0] == "cls"
+        else _Code.LIBRARY
+    )
 
 
 class Origin(NamedTuple):
@@ -96,7 +100,7 @@ def call_site(frame: FrameType | None) -> int:
     """A digest of the user's innermost call. It tells two calls on one line apart, and is equal across processes."""
     while frame and (kind := _kind(frame.f_code)) is not _Code.END:
         if kind is _Code.USER:
-            return zlib.crc32(f"{frame.f_code.co_qualname} {frame.f_lineno} {frame.f_lasti}".encode())
+            return zlib.crc32(f"{frame.f_code.co_name} {frame.f_lineno} {frame.f_lasti}".encode())
         frame = frame.f_back
     return 0
 
@@ -124,6 +128,6 @@ def returns(function: Any) -> tuple[Line, ...]:
     """The lines at which a function of the user's returns."""
     if not (code := _users_code(function)):
         return ()
-    places = (each.positions for each in dis.get_instructions(code) if each.opname in ("RETURN_VALUE", "RETURN_CONST"))
-    numbers = sorted({place.lineno for place in places if place and place.lineno})
+    offsets = [each.offset for each in dis.get_instructions(code) if each.opname in ("RETURN_VALUE", "RETURN_CONST")]
+    numbers = sorted({line for start, end, line in code.co_lines() for at in offsets if line and start <= at < end})
     return tuple(Line(code.co_filename, number, code.co_name) for number in numbers)

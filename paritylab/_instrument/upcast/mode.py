@@ -14,17 +14,25 @@ import torch
 from torch import Tensor, nn
 
 from paritylab._core.errors import is_out_of_memory
-from paritylab._core.options import DTYPES
+from paritylab._core.options import DTYPES, FLOAT8
 from paritylab._core.site import Line
-from paritylab._core.torch_private import CAST, COPIES, GROUPED_PRODUCT, TorchDispatchMode, written_arguments
+from paritylab._core.torch_private import (
+    CAST,
+    COPIES,
+    GROUPED_PRODUCT,
+    SCALED_PRODUCT,
+    TorchDispatchMode,
+    written_arguments,
+)
 from paritylab._core.upcast import PASSES, UPDATE, Obstacle, Upcast
 from paritylab._instrument.tracing.stack import call_site, origin
 
-HALF = frozenset({torch.bfloat16, torch.float16})
+HALF = frozenset({torch.bfloat16, torch.float16, *FLOAT8})
 _DRAWS = {"bernoulli", "exponential", "multinomial", "normal", "rand", "rand_like", "randn", "randn_like", "uniform"}
 """Operators that draw other numbers in fp64 than in fp32 from the same seed."""
 _TORCH_NAMESPACES = "aten", "prim", "profiler", "higher_order", "c10d", "fsdp", "dtensor"
 _BIT_CAST = Obstacle(UPDATE, "the job builds numbers from their bits, as stochastic rounding does")
+_FLOAT8_BITS = Obstacle(PASSES, "the job builds float8 values from their bits")
 Casts = dict[torch.dtype, torch.dtype]
 
 
@@ -67,6 +75,14 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, *_
         return _grouped_product(right.mT, left.mT, offs).mT
     unused = left.new_zeros(len(left) - ends[-1], right.shape[-1])
     return torch.cat([*(left[group] @ matrix for group, matrix in zip(groups, right)), unused])
+
+
+def _scaled_product(
+    left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """torch's float8 matrix product, with a scale for each tensor or row. Scales for blocks do not fit, and fail."""
+    product = (left * scale_a) @ (right * scale_b)
+    return product if bias is None else product + bias
 
 
 class UpcastMode(TorchDispatchMode):
@@ -118,6 +134,8 @@ class UpcastMode(TorchDispatchMode):
         if written is None:
             if name == "view" and args[1] == self.wide and args[0].dtype == torch.int32:
                 self.obstacles[_BIT_CAST] = None
+            if name == "view" and args[1] in FLOAT8 and args[0].dtype != args[1]:
+                self.obstacles[_FLOAT8_BITS] = None
             return operator(*args, **kwargs)
         if self._notes_call_sites and name not in COPIES:
             # A custom operator chooses its path out of sight, so it counts as another place in each format.
@@ -133,6 +151,8 @@ class UpcastMode(TorchDispatchMode):
         args, kwargs = self.widened(list(args)), {keyword: self.widened(each) for keyword, each in kwargs.items()}
         if name == GROUPED_PRODUCT:
             return _grouped_product(*args, **kwargs)
+        if name == SCALED_PRODUCT and args[0].dtype == self.wide:
+            return _scaled_product(*args, **kwargs)
         if self.wide == torch.float64 and name.rstrip("_") in _DRAWS:
             is_factory = not any(map(_tensors, args))
             kwargs |= {"dtype": torch.float32} if is_factory and "out" not in kwargs else {}

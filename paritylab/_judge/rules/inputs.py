@@ -54,8 +54,22 @@ def _other_unpadded_rows(candidate: list[Header], reference: list[Header]) -> Ot
     return None
 
 
+def _are_regrouped(candidate: list[Header], reference: list[Header]) -> bool:
+    """Whether the same tokens come in another number of rows, as they do once packed or split along the sequence."""
+
+    def totals(ranks: list[Header]) -> tuple[int, list[int]]:
+        distinct = {str(rank["unpadded"]): rank for rank in ranks if rank.get("histogram")}.values()
+        return sum(len(rank["unpadded"]) for rank in distinct), list(map(sum, zip(*(r["histogram"] for r in distinct))))
+
+    (rows, seen), (expected_rows, expected) = totals(candidate), totals(reference)
+    bins = [first == second for first, second in zip(seen, expected) if first or second]
+    return rows != expected_rows and bins.count(False) <= policy.ADDED_TOKENS < bins.count(True)
+
+
 def other_model_input(candidate: list[Header], reference: list[Header], earlier: set[int]) -> OtherInput | None:
     """Of jobs: the candidate's model lacks some rows. Wrappers rename arguments, so they are matched by their shape."""
+    if _are_regrouped(candidate, reference):
+        return None
     expected: dict[tuple[str, str], set[int]] = defaultdict(set)
     for entry in (entry for rank in reference for entry in rank["inputs"]):
         expected[entry["name"], entry["kind"]].update(entry["rows"])

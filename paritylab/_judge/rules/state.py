@@ -91,6 +91,14 @@ def update_beyond_floor(gaps: Gaps, floors: Floors) -> Ruling:
     return judge(gaps, floors, policy.UPDATES)
 
 
+def parted_replicas(candidate: bool, reference: bool, other_gradients: bool) -> bool:
+    """A parameter departs if the candidate's replicas of it differ at all, although they got the same gradients.
+
+    Nothing brings them together again, however close each one is to the reference.
+    """
+    return candidate and not (reference or other_gradients)
+
+
 def one_sided_state(lone: Sequence[Key], nonzero: Sequence[Key], skipped: bool) -> Sequence[Key]:
     """Optimizer state that only one side has departs. At a skipped step, a fused optimizer fills in zeros."""
     return nonzero if skipped else lone
