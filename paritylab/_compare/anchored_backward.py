@@ -67,7 +67,8 @@ class BackwardComparator:
 
         ruling = rules.beyond_floor(gaps, self._twins.floors(anchored, gaps, worth_twins), anchored.terms)
         alone = ruling.failed[is_loss].any() and not ruling.failed[gaps.are(Kind.GRADIENT)].any()
-        if alone and not anchored.same_loss_units:
+        has_no_say = alone or (ruling.failed[is_loss].any() and rules.loss_divided_later(gaps, anchored.terms.splits))
+        if has_no_say and not anchored.same_loss_units:
             ruling, for_good = rules.loss_in_other_units(ruling)
             if for_good:
                 self._judges_loss = False

@@ -215,6 +215,20 @@ def never_compile(function: Any) -> None:
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hook that autograd or Python itself calls, perhaps from within a compiled function."""
+
+    def call(*args: Any) -> Any:
+        compiler = set_frame_compiler(None)
+        try:
+            return function(*args)
+        finally:
+            set_frame_compiler(compiler)
+
+    never_compile(call)
+    return call
+
+
 COMPILER_BACKENDS = ("_TorchCompileInductorWrapper", "_TorchCompileWrapper")
 """The classes in `torch` whose call compiles one graph for `torch.compile`."""
 

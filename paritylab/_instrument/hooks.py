@@ -10,7 +10,7 @@ from torch.optim import optimizer as optimizer_hooks
 from torch.utils.data import get_worker_info
 
 from paritylab._core import named_tensors
-from paritylab._core.torch_private import without_compiler
+from paritylab._core.torch_private import uncompiled, without_compiler
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler, Patch
 
@@ -19,7 +19,9 @@ def attach(job: Observer) -> None:
     """Start observing. `job.patches.close()` removes all hooks and patches again."""
     patches, tell = job.patches, job.tell
     for handle in (
-        module_hooks.register_module_module_registration_hook(functools.partial(job.guarded, job.family.registered)),
+        module_hooks.register_module_module_registration_hook(
+            uncompiled(functools.partial(job.guarded, job.family.registered))
+        ),
         optimizer_hooks.register_optimizer_step_pre_hook(without_compiler(functools.partial(_before_step, job))),
         optimizer_hooks.register_optimizer_step_post_hook(without_compiler(functools.partial(_after_step, job))),
     ):

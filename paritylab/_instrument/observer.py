@@ -231,7 +231,12 @@ class Observer:
         for action in self.actions:
             network = action.name_network(network, others)
         self.set_networks([*others, network])
+        # A fresh copy of the weights is known by its equal values, before a follower or a twin changes the weights.
+        is_early = self.whole_job and not (self.steps or isinstance(network.root, Shadow))
+        shadows = self._copies.lists([network], self.reader, self._held(), at_once=True) if is_early else []
         self.state_found()
+        for shadow in shadows:
+            self.add_network(shadow)
 
     def look_for_copies(self, at_once: bool) -> None:
         for root in self._copies.modules(self.networks, self.is_new, at_once):

@@ -193,7 +193,7 @@ class Recorder(Action):
                 whole = module if is_a(module, "DeepSpeedEngine") else model
                 optimizers = [] if self._optimizer is None else [self._optimizer]
                 _perturb(JobReader([Network(whole)], optimizers), self._options.twin_precision)
-            buffers = model.buffers()
+            buffers = nn.Module.buffers(model)
             self._first_buffers[top] = {id(b): Shard(shard_of(b).values.clone(), shard_of(b).region) for b in buffers}
             self._job.generators.add_devices_of(module)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paritylab._core import GRADIENTS, Key, Kind, format_of, named_tensors
 from paritylab._core.digests import digest_of
-from paritylab._core.torch_private import counted_targets, has_unscaled, scale_on_device
+from paritylab._core.torch_private import counted_targets, has_unscaled, scale_on_device, uncompiled
 from paritylab._core.trees import row_digests
 from paritylab._state import shard_of
 from paritylab._store.downloads import Later
@@ -29,7 +29,7 @@ def watch_token_weight(root: Tensor, note: Callable[[Tensor, Tensor], None]) -> 
     for node in itertools.islice(nodes, _MOST_NODES):
         if counted := counted_targets(node):
             count, averaged = counted
-            node.register_prehook(lambda given: note(given[0] / count if averaged else given[0], count))  # noqa: B023
+            node.register_prehook(uncompiled(lambda given: note(given[0] / count if averaged else given[0], count)))  # noqa: B023
             return
         nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
 

@@ -70,6 +70,12 @@ class Terms:
         return self.candidate.total_microbatches == self.reference.total_microbatches
 
     @property
+    def splits(self) -> list[int]:
+        """The numbers of parts by which a script may have divided its loss or its gradients."""
+        sides = self.candidate, self.reference
+        return [split for side in sides for split in (side.ranks, side.microbatches, side.total_microbatches)]
+
+    @property
     def same_optimizer(self) -> bool:
         return self.candidate.optimizer == self.reference.optimizer
 

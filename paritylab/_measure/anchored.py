@@ -209,9 +209,7 @@ class AnchoredPass:
         if call is None or scaled_unseen or passes != [len(self.candidate.traces), len(self.reference.traces)]:
             return False
         norms = [np.linalg.norm(side["gradients"][call]) for side in (self.modules.seen, self.modules.expected)]
-        sides = self.terms.candidate, self.terms.reference
-        splits = [split for side in sides for split in (side.ranks, side.microbatches, side.total_microbatches)]
-        return rules.same_loss_units(seen / expected, float(norms[0] / norms[1]), splits)
+        return rules.same_loss_units(seen / expected, float(norms[0] / norms[1]), self.terms.splits)
 
     @functools.cached_property
     def twin_traces(self) -> list[list[Trace]]:

@@ -16,6 +16,7 @@ from paritylab._core import format_of, named_tensors
 from paritylab._core.torch_private import (
     in_functorch_transform,
     is_compiled_in_place,
+    uncompiled,
     version_of,
     without_autocast,
     without_dispatch_modes,
@@ -164,7 +165,7 @@ class Tracer:
         # A container returns its last child's tensor, which needs no second hook.
         seen = self._summarised(tensor)
         if not seen.names and tensor.grad_fn is not None:
-            tensor.register_hook(functools.partial(self._received, trace, seen.names, unscale))
+            tensor.register_hook(uncompiled(functools.partial(self._received, trace, seen.names, unscale)))
         calls.append(seen.summary)
         seen.names.append(name)
 

@@ -15,6 +15,8 @@ from .ranks import TRAIN, Ranks
 from .syscalls import checked, libc
 from .view import CannotKeepPrivate, Place, View
 
+_OWN_WRITES = re.compile(r"__pycache__|/paritylab\.pth$")
+"""What the caller itself writes during a check."""
 _TORCH = re.compile(r"/torch/_C\.[^/]*\.so$")
 _IN_ACCESS, _IN_MODIFY, _IN_ONESHOT = 1, 2, 1 << 31
 
@@ -43,7 +45,7 @@ class Readers:
         if stat.S_ISREG(place.status.st_mode) and self._read.get(place.real) != changed and self._view.is_users(place):
             self._read[place.real] = changed
             # An earlier run of the same check may have filled a cache.
-            if changed > self._since and not self._view.is_cached(place.seen) and "__pycache__" not in place.real:
+            if changed > self._since and not self._view.is_cached(place.seen) and not _OWN_WRITES.search(place.real):
                 self._report(changed=(place.real, changed))
 
     def replaced(self, place: Place, copy: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from paritylab._core import Key, Kind
+from paritylab._core.torch_private import uncompiled
 from paritylab._state.reader import StateReader
 from paritylab._state.shards import Shard
 
@@ -52,7 +53,7 @@ class GradientOrder:
         self.names = names = self.names or []
         with contextlib.ExitStack() as hooks:
             for slot in (s for s in slots if s.offset is None and s.holder.requires_grad and s.holder.is_leaf):
-                note = lambda _, name=slot.name: names.append(name)
+                note = uncompiled(lambda _, name=slot.name: names.append(name))
                 hooks.callback(slot.holder.register_post_accumulate_grad_hook(note).remove)
             yield
 

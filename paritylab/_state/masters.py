@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paritylab._core.torch_private import uncompiled
 from paritylab._state.shards import PLAIN, Region, Slot, sample_of, shard_of
 
 
@@ -92,6 +93,7 @@ class Masters:
         """Parameters that start with equal values, such as zero biases. Only gradients tell their masters apart."""
         self._arrived: dict[int, Tensor] = {}
         """A sample of the gradient that autograd delivered in the first step."""
+        self._nothing: dict[int, Tensor] = {}
         self._attributes: dict[int, str] = {}
         self.held: Collection[int] = ()
         """The ids of all tensors that optimizers hold."""
@@ -105,7 +107,15 @@ class Masters:
         """Find masters for `parameters`, which no optimizer holds, among tensors that are in no model."""
         taken = {id(place.master) for place in self._places.values()}
         strangers = [each for each in strangers if id(each) not in taken]
-        alike: dict[object, list[Tensor]] = defaultdict(list)
+        free = {id(each): each for each in strangers}
+        # What the job itself has linked is surer than equal values: the same memory, or an attribute.
+        by_address = {each.data_ptr(): each for each in strangers if type(each) in PLAIN}
+        for parameter in (each for each in parameters if type(each) in PLAIN and id(each) not in self._places):
+            for master in (by_address.get(parameter.data_ptr()), *attached(parameter).values()):
+                if id(master) in free and master is not None and master.shape == parameter.shape:
+                    self._places[id(parameter)] = _Place(free.pop(id(master)))
+                    break
+        strangers, alike = list(free.values()), defaultdict[object, list[Tensor]](list)
         for parameter in (each for each in parameters if strangers and id(each) not in self._places):
             alike[parameter.shape, parameter.dtype, tuple(_sample(parameter).tolist())].append(parameter)
         self._equal += [list(group) for group in alike.values() if len(group) > 1]
@@ -126,7 +136,9 @@ class Masters:
         with contextlib.ExitStack() as hooks:
             for parameter in parameters:
                 if type(parameter) in PLAIN and parameter.requires_grad and parameter.is_leaf:
-                    hooks.callback(parameter.register_hook(functools.partial(self._note, id(parameter))).remove)
+                    hooks.callback(
+                        parameter.register_hook(uncompiled(functools.partial(self._note, id(parameter)))).remove
+                    )
             yield
 
     def _note(self, number: int, gradient: Tensor | None) -> None:
@@ -148,23 +160,23 @@ class Masters:
             if unlike:
                 self._attributes[id(parameter)] = max(unlike, key=lambda name: _cosine(samples[name], arrived))
         for group in self._equal:
-            self._tell_apart([each for each in group if self.got_gradient(each) and id(each) in self._places])
+            self._tell_apart([each for each in group if self.got_gradient(each)])
 
     def _tell_apart(self, group: list[Tensor]) -> None:
-        places = [self._places[id(parameter)] for parameter in group]
-        if any(place.offset is not None or place.master.grad is None for place in places):
+        places = {id(each): self._places[id(each)] for each in group if id(each) in self._places}
+        if any(place.offset is not None or place.master.grad is None for place in places.values()):
             return
-        samples = [_sample(place.master.grad) for place in places]  # type: ignore[arg-type]
+        samples = {owner: _sample(place.master.grad) for owner, place in places.items()}  # type: ignore[arg-type]
         # The best pairs go first, and among equally good ones, those that are paired already.
         scores = [
-            (round(_cosine(self._arrived[id(parameter)], sample), 3), first == second, first, second)
-            for first, parameter in enumerate(group)
-            for second, sample in enumerate(samples)
+            (round(_cosine(self._arrived[number], sample), 3), number == owner, number, owner)
+            for number in map(id, group)
+            for owner, sample in samples.items()
         ]
-        chosen: dict[int, int] = {}
-        for *_, first, second in sorted(scores, reverse=True):
-            if first not in chosen and second not in chosen.values():
-                chosen[first], self._places[id(group[first])] = second, places[second]
+        self._places = {number: place for number, place in self._places.items() if number not in places}
+        for *_, number, owner in sorted(scores, reverse=True):
+            if number not in self._places and owner in places:
+                self._places[number] = places.pop(owner)
 
     def confirm(self, held: Collection[int]) -> None:
         """As an optimizer first steps. If none of its copies gets a gradient, they are stale, and no masters."""
@@ -190,7 +202,7 @@ class Masters:
             if shared_out is None or not parameter.requires_grad or id(parameter) in self.held:
                 slot.gradient = slot.gradient or (None if own is None else shard_of(own))
                 return slot
-            place = _Place(shared_out.new_empty(0), 0)
+            place = _Place(self._nothing.setdefault(id(parameter), shared_out.new_empty(0)), 0)
         master = place.master
         of_master = None if own is not None and id(own) in self.clipped else master.grad
         if place.offset is None:

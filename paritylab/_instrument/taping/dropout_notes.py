@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from paritylab._core.digests import digest_of
-from paritylab._core.torch_private import DropoutBase, in_backward, in_functorch_transform, without_dispatch_modes
+from paritylab._core.torch_private import (
+    DropoutBase,
+    in_backward,
+    in_functorch_transform,
+    uncompiled,
+    without_dispatch_modes,
+)
 from paritylab._instrument.action import Action
 from paritylab._instrument.generators import state_of
 from paritylab._instrument.observer import Observer
@@ -105,7 +111,7 @@ class DropoutNotes(Action):
     def _watch_gradients(self, call: _Call, values: Tensor, output: Tensor) -> None:
         call.has_gradient = True
         for end, tensor in enumerate((values, output)):
-            self._hooks.append(tensor.register_hook(functools.partial(self._note_gradient, call, end)))
+            self._hooks.append(tensor.register_hook(uncompiled(functools.partial(self._note_gradient, call, end))))
 
     def _note_gradient(self, call: _Call, end: int, gradient: Tensor | None) -> None:
         # Gradients that `autograd.grad` computes outside `backward()` need not be the loss's.

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paritylab._core.torch_private import uncompiled
 from paritylab._instrument.patches import Patch, Patches
 from paritylab._sandbox.ranks import CONNECT, RUN
 
@@ -70,7 +71,7 @@ class Exits:
         """The process and the thread that take the steps."""
         self._older_threads: set[int] = set()
         self._watching = False
-        sys.addaudithook(self._audit)
+        sys.addaudithook(uncompiled(self._audit))
         patches.before(Patch.SAVE_FILE, self._saving)
 
     def _saving(self, target: Any = None, *_: Any, **__: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paritylab._core import DTYPES, map_tensors
 from paritylab._core.perturbation import WithoutHalfCasts, jitter_factor, perturb
 from paritylab._core.precision import autocast
-from paritylab._core.torch_private import NormBase, own_parameters
+from paritylab._core.torch_private import NormBase, own_parameters, uncompiled
 from paritylab._instrument.action import Action
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler
@@ -90,7 +90,7 @@ class PrecisionOverride(Action):
         with contextlib.ExitStack() as hooks:
             for slot in self._job.reader.slots() if self._factor != 1 and self._moves_gradients else ():
                 if (parameter := slot.holder if slot.parameter is None else slot.parameter).requires_grad:
-                    hooks.callback(parameter.register_hook(lambda gradient: gradient / self._factor).remove)
+                    hooks.callback(parameter.register_hook(uncompiled(lambda gradient: gradient / self._factor)).remove)
             yield
 
     def run_backward(self, backward: Handler, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,8 @@ class Stopping(Action):
     def failed(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, ParityError) else f"Its tape could not be written: {error!r}."
         with contextlib.suppress(OSError):
+            if not isinstance(error, ParityError):
+                traceback.print_exception(error)
             self._plan.report(failure=reason[:600], refused=isinstance(error, ParityError))
         if not self._exiting:
             wait_to_be_killed()

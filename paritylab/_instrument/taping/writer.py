@@ -17,7 +17,7 @@ from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan
 from paritylab._measure.sketch import as_real
-from paritylab._state import Shards, read_state
+from paritylab._state import Region, Shards, read_state
 from paritylab._store.downloads import Later
 from paritylab._store.entries import Entry
 from paritylab._store.tape_files import TapeFiles
@@ -83,7 +83,7 @@ class TapeWriter(Action):
         self._gradients: dict[Key, Entry] = {}
         self._so_far: dict[Key, Entry] = {}
         self._started: set[Key] = set()
-        self._mastered: set[str] = set()
+        self._masters: dict[str, tuple[int, Region]] = {}
         self._announced: set[str] = set()
 
     def open(self) -> None:
@@ -104,12 +104,17 @@ class TapeWriter(Action):
         self.open()
         if not (self._started or self._follower):
             self._check_room()
-        # Master weights that have only now been found take the place of the model's rounded copies.
-        mastered = {slot.name for slot in self._job.reader.slots() if slot.parameter is not None} - self._mastered
-        self._started -= {Key(Kind.PARAMETER, name) for name in mastered if not self.files.substeps}
-        new = _real({key: shard for key, shard in read_state(self._job.reader).items() if key not in self._started})
-        self._started |= new.keys()
-        self._mastered |= mastered
+        # Master weights that have only now been found take the place of what was read for their parameters.
+        reader, stepped = self._job.reader, self._job.substep.trained
+        holders = {
+            slot.name: (id(slot.holder), slot.value.region) for slot in reader.slots() if slot.parameter is not None
+        }
+        moved = {name for name in holders | self._masters if holders.get(name) != self._masters.get(name)} - stepped
+        self._started -= {Key(Kind.PARAMETER, name) for name in moved if not self.files.substeps}
+        # What an optimizer has just made in its first step is no starting state.
+        is_new = lambda key: key not in self._started and not (key.kind is Kind.OPTIMIZER and key.name in stepped)
+        new = _real({key: shard for key, shard in read_state(reader).items() if is_new(key)})
+        self._started, self._masters = self._started | new.keys(), holders
         self._start |= self._follower.take_start(new) if self._follower else self.files.all_whole(new)
 
     def _check_room(self) -> None:

@@ -120,7 +120,7 @@ class UpcastMode(TorchDispatchMode):
             tensor.data = tensor.data.to(self.casts[tensor.dtype])
 
     def widen_module(self, module: nn.Module) -> None:
-        for tensor in (*module.parameters(), *module.buffers()):
+        for tensor in (*module.parameters(), *nn.Module.buffers(module)):  # Megatron's wrapper hides that method
             self.widen_in_place(tensor)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -80,14 +80,24 @@ def anchor_missed_state(ruling: Ruling, drift: Gaps, terms: Terms) -> Ruling | N
 # Rules about the loss of a script, which may go into backward() in other units than the reference's
 
 
+def _is_a_split(ratio: float, splits: Sequence[int]) -> bool:
+    factors = (factor for split in splits if split > 1 for factor in (split, 1 / split))
+    return any(abs(ratio / factor - 1) < policy.SAME_FACTOR for factor in factors)
+
+
+def loss_divided_later(gaps: Gaps, splits: Sequence[int]) -> bool:
+    """Whether the loss has one of the `splits` as a factor that the gradients lack, as under a pipeline schedule."""
+    gradients, loss = (1 + gaps.slope[gaps.are(kind)] for kind in (Kind.GRADIENT, Kind.LOSS))
+    return bool(len(gradients) and median(gradients)) and _is_a_split(loss.sum() / median(gradients), splits)
+
+
 def same_loss_units(loss_ratio: float, output_gradient_ratio: float, splits: Sequence[int]) -> bool:
     """Whether two scripts' losses can be compared, as two recipes' always can. Both ratios are candidate to reference.
 
     A script may scale its loss and undo that on the gradients, as one that sums over ranks does. The gradient at the
     model's output then shows the same factor, or the factor is -1 or one of the `splits`, such as the ranks.
     """
-    factors = [-1, *(factor for split in splits if split > 1 for factor in (split, 1 / split))]
-    if any(abs(loss_ratio / factor - 1) < policy.SAME_FACTOR for factor in factors):
+    if _is_a_split(loss_ratio, splits) or abs(loss_ratio + 1) < policy.SAME_FACTOR:
         return False
     return abs(output_gradient_ratio - 1) < min(abs(loss_ratio - 1) / 2, policy.SAME_LOSS_UNITS)
 

@@ -1,0 +1,106 @@
+"""Real libraries on gloo: a healthy pair, a planted fault, and the same bits with and without paritylab."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from cases.forked import forked_jobs
+from helpers import PATIENCE, free_port, needs, run, torchrun
+
+import paritylab
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+class Stack(NamedTuple):
+    script: str
+    reference: str
+    candidate: str
+    """Each side's words. A 2 starts it on two ranks."""
+    found: str
+    """A pattern for the first finding: its step, phase, tensor and signature."""
+    library: str | None = None
+    says: str = ""
+    """A pattern for something that the healthy pair's result must state."""
+
+
+_UNEVEN = r"0 (loss|gradient) \S+ loss weight"
+_LARGER_LOSS = r"0 (loss|gradient) \S+ constant ratio"
+_HEAD = "1 gradient head.weight constant ratio"
+STACKS = {
+    "trainer-ddp": Stack("trainer", "", "2", _UNEVEN, "transformers"),
+    "trainer-fsdp2": Stack("trainer", "", "2 fsdp2", _UNEVEN, "transformers", "wrappers is FSDP2"),
+    "trainer-zero2": Stack("trainer", "", "2 zero2", _UNEVEN, "deepspeed", "wrappers is DeepSpeedEngine"),
+    "trainer-zero3": Stack("trainer", "", "2 zero3", _UNEVEN, "deepspeed", "wrappers is DeepSpeedEngine"),
+    "accelerate": Stack("accelerate", "", "launch", r"0 gradient \S+ .*", "accelerate", "ranks is 2"),
+    "lightning": Stack("lightning", "", "ddp", r"0 gradient \S+ .*", "lightning", "ranks is 2"),
+    "trl-sft": Stack("trl", "sft", "sft checkpointing", r"0 (gradient|loss) \S+ constant ratio", "trl"),
+    "trl-dpo": Stack("trl", "dpo", "dpo checkpointing", r"0 (gradient|loss) \S+ constant ratio", "trl"),
+    "pipeline-1f1b": Stack("pipelining", "", "2", "0 gradient embed.weight constant ratio"),
+    "pipeline-interleaved": Stack("pipelining", "", "2 interleaved", "0 gradient embed.weight constant ratio"),
+    "context-parallel": Stack("context_parallel", "", "2", r"0 forward layers.0\S* unknown"),
+    "experts": Stack("experts", "", "2", r"0 gradient layers.0.mlp.experts.\S+ constant ratio", says="by hand"),
+    "experts-stacked": Stack("experts", "stacked", "2 stacked", "0 gradient layers.0.mlp.experts constant ratio"),
+    "inductor": Stack("inductor", "", "model step", r"0 forward \(model\) unknown", says="Dropout was turned off"),
+    "inductor-whole-step": Stack("inductor", "", "whole", r"0 forward \(model\) unknown"),
+    "torchao-8bit": Stack("torchao", "", "8bit", _LARGER_LOSS, "torchao", "only one side quantizes"),
+    "torchao-offload": Stack("torchao", "", "offload", _LARGER_LOSS, "torchao"),
+    "torchao-float8": Stack("torchao", "", "float8", _LARGER_LOSS, "torchao", "precision is fp8"),
+    "bitsandbytes": Stack("bitsandbytes", "", "accumulating", r"0 (loss|gradient) .*", "bitsandbytes"),
+    "megatron": Stack("megatron", "", "2", _LARGER_LOSS, "megatron"),
+    "megatron-distributed": Stack("megatron", "2", "2 distributed", _LARGER_LOSS, "megatron"),
+    "megatron-distributed-follows": Stack("megatron", "2 distributed", "2", _LARGER_LOSS, "megatron"),
+    "torchtitan": Stack("torchtitan", "", "2", r"0 optimizer head.\w+.exp_avg_sq .*", "torchtitan"),
+    "zero1-offload": Stack("deepspeed", "2 zero1", "2 zero1 offload", _HEAD, "deepspeed"),
+    "zero2-offload": Stack("deepspeed", "2 zero2 offload bf16", "2 zero2 bf16", _HEAD, "deepspeed"),
+    "zero3-offload": Stack("deepspeed", "2 zero3 offload", "2 zero2", _HEAD, "deepspeed"),
+    "zero3-bf16": Stack("deepspeed", "2 zero3 bf16", "2 zero3 offload bf16", _HEAD, "deepspeed"),
+    "diffusers": Stack("diffusers", "", "foreach", r"0 parameter shadow_params.\S+ .*", "diffusers"),
+}
+
+
+def command(script, words, forked=False):
+    words, launcher = words.split(), [sys.executable]
+    if "2" in words:
+        launcher = ["torchrun", "--nproc-per-node=2"] if forked else torchrun(2)
+    elif "launch" in words:  # with --cpu, it would leave starting the processes to mpirun
+        launcher += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+        launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    return [*launcher, SCRIPTS / f"with_{script}.py", *words]
+
+
+def compare(stack, more="", **settings):
+    """The healthy pair has met the real launchers, so a faulty one may start by a fork, which is faster."""
+    forked = bool(more) and stack.script not in ("accelerate", "lightning")
+    sides = [command(stack.script, words, forked) for words in (stack.reference, f"{stack.candidate} {more}")]
+    with forked_jobs() if forked else contextlib.nullcontext():
+        return paritylab.compare(*map(paritylab.Script, sides), steps=3, timeout=PATIENCE, **settings)
+
+
+def endings(output):
+    return sorted(re.findall(r"rank \d bits \w+ graphs \d+", output))
+
+
+@pytest.fixture(params=STACKS)
+def stack(request, tmp_path, monkeypatch):
+    needs(STACKS[request.param].library)
+    monkeypatch.chdir(tmp_path)
+    return STACKS[request.param]
+
+
+def test_a_healthy_pair_is_clean_and_watching_changes_neither_bits_nor_graphs(stack):
+    result = compare(stack, keep_files="kept")
+    assert result.ok and result.anchored and "not looked for" not in result.summary, result
+    assert re.search(stack.says, " ".join(str(result).split())), result
+    unwatched = endings(run(*command(stack.script, stack.candidate)).stdout)
+    assert unwatched and endings(Path("kept/01-candidate/output.log").read_text()) == unwatched
+
+
+def test_a_planted_fault_is_found(stack):
+    result = compare(stack, "fault", stop_at_first=True)
+    assert result.verdict == "diverged", result
+    first = result.first
+    assert re.fullmatch(stack.found, f"{first.step} {first.phase} {first.tensor} {first.signature}"), result
