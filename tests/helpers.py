@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from paritylab import Hooks, Recipe, compare
+from paritylab import Hooks, Recipe, Script, compare
 from paritylab.examples import plant
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +42,12 @@ def needs(library):
 def torchrun(ranks):
     local = ["--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *local]
+
+
+def forked_job(file, words):
+    """A script in tests/scripts, for the `forked` fixture. The word 2 starts it on two ranks."""
+    launcher = ["torchrun", "--nproc-per-node=2"] if "2" in words.split() else ["python"]
+    return Script([*launcher, ROOT / "tests/scripts" / file, *words.split()])
 
 
 def free_port():

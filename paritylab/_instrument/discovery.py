@@ -96,7 +96,8 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
     if type(value) in (list, tuple):
         return list(enumerate(value[:_MOST_MEMBERS]))
     if type(value) is not dict:
-        if issubclass(type(value), _NOT_FOLLOWED) or not type(value).__dictoffset__:
+        is_own = str(type(value).__module__).startswith("paritylab._")
+        if is_own or issubclass(type(value), _NOT_FOLLOWED) or not type(value).__dictoffset__:
             return []
         try:
             own = dict(object.__getattribute__(value, "__dict__"))  # bypasses the user's __getattribute__

@@ -129,7 +129,7 @@ class StateReader:
                         for part, shard in shards_of(entry).items()
                     }
                 elif entry.numel() == slot.holder.numel():
-                    found[slot.name, str(key)] = Slot.flat("", entry, None, slot.offset, slot.value.region).value
+                    found[slot.name, str(key)] = slot.within(entry)
         return found
 
     def quantized_state(self) -> list[str]:

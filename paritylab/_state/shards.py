@@ -133,6 +133,10 @@ class Slot:
     def is_trained(self) -> bool:
         return bool(self.group) or (self.holder if self.parameter is None else self.parameter).requires_grad
 
+    def within(self, flat: Tensor) -> Shard:
+        """This parameter's part of a tensor that is laid out as its flat `holder` is."""
+        return Slot.flat("", flat, None, self.offset or 0, self.value.region).value
+
     def working_copies(self) -> list[Shard]:
         """Where `holder` is a master copy: the tensors that the model computes with, and that a step refreshes."""
         if (parameter := self.parameter) is None:

@@ -66,6 +66,20 @@ class Wrapped:
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
 
+    def clear_gradients(self) -> None:
+        """Free the gradients of a pass that has only been measured."""
+        for slot in self.reader.slots():
+            slot.holder.grad = None
+
+    def forget_backward(self) -> None:
+        """Before a pass that is repeated without a step in between. For libraries that count backward passes."""
+
+    def weights_written(self) -> None:
+        """After the weights have been overwritten on all ranks. For libraries that compute with copies of them."""
+
+    def set_loss_scale(self, scale: float) -> None:
+        """For libraries that scale the loss themselves."""
+
     def microbatch(self, last: bool) -> AbstractContextManager[Any]:
         """Surrounds the forward and backward pass of one microbatch."""
         return contextlib.nullcontext()
@@ -114,6 +128,8 @@ class Engine:
     """Whether `wrap` wants the model on the CPU and moves it itself."""
     writable: ClassVar[bool] = False
     """Whether writing to the tensors that the reader returns changes the run. Anchoring needs that of a reference."""
+    takes_cast_models: ClassVar[bool] = True
+    """Whether it trains a model that has been cast to another format as it is. If not, fp64 reruns do without it."""
     portable_checkpoints: ClassVar[bool] = True
     """Whether another engine or world size can load what this one saves."""
 

@@ -26,6 +26,7 @@ _OFFLOADS = ("offload_optimizer", "offload_param")
 class _DeepSpeedWrapped(Wrapped):
     module: Any
     clips_inside_step = True
+    _has_gradients = _repeats = False
 
     def make_scaler(self) -> None:
         """DeepSpeed scales the loss itself."""
@@ -41,9 +42,43 @@ class _DeepSpeedWrapped(Wrapped):
 
     @contextlib.contextmanager
     def microbatch(self, last: bool) -> Iterator[None]:
+        if self._repeats:  # a rerun may have another number of microbatches than the configuration
+            self.module.set_gradient_accumulation_boundary(last)
         yield
+        self._has_gradients = last
         if not last:
             self.module.step()  # counts the microbatch; updates nothing before the last one
+
+    def clear_gradients(self) -> None:
+        """DeepSpeed's buffers stay, since the gradients to update with are written into them."""
+
+    def forget_backward(self) -> None:
+        """Only a step resets all that DeepSpeed keeps of a backward pass, so it takes one that updates nothing."""
+        engine, self._repeats = self.module, True
+        if self._has_gradients:
+            with contextlib.ExitStack() as idle:
+                for optimizer in filter(None, (self.optimizer, getattr(engine.optimizer, "backup_optimizer", None))):
+                    idle.enter_context(patched(optimizer, "step", lambda *_, **__: None))
+                idle.enter_context(patched(engine, "lr_scheduler", None))
+                idle.enter_context(patched(engine, "global_steps", engine.global_steps))
+                self.step(None)
+
+    @torch.no_grad()
+    def weights_written(self) -> None:
+        zero = self.module.optimizer
+        if hasattr(zero, "update_lp_params"):
+            zero.update_lp_params()
+            return
+        if hasattr(zero, "empty_partition_cache"):
+            zero.empty_partition_cache()
+        for slot in self.reader.slots():
+            for values, _ in slot.working_copies()[:1]:
+                values.copy_(slot.value.values.view_as(values))
+
+    def set_loss_scale(self, scale: float) -> None:
+        if self.module.fp16_enabled():
+            zero = self.module.optimizer
+            (getattr(zero, "loss_scale_config", None) or zero.loss_scaler).cur_scale = scale
 
     def backward(self, loss: Tensor) -> None:
         self.module.backward(loss, scale_wrt_gas=False)
@@ -52,6 +87,7 @@ class _DeepSpeedWrapped(Wrapped):
         """DeepSpeed clips inside its step, as its configuration says."""
 
     def step(self, scaler: Any) -> None:
+        self._has_gradients = False
         self.module.step()
 
     def save(self, folder: Path) -> None:
@@ -66,7 +102,8 @@ class DeepSpeed(DistributedEngine):
     """DeepSpeed's ZeRO, set up by these options or by your own JSON."""
 
     library = "deepspeed"
-    portable_checkpoints = False
+    portable_checkpoints = takes_cast_models = False
+    writable = True
 
     stage: Literal[0, 1, 2, 3] | None = option(
         None, "1 shards optimizer state, 2 also gradients, 3 also parameters; by default config's, or 2 without one"

@@ -42,6 +42,9 @@ class _FSDP1Wrapped(StateDictWrapped, ShardedGradients):
 class FSDP1(DistributedEngine):
     """torch's FullyShardedDataParallel."""
 
+    writable = True
+    takes_cast_models = False
+
     sharding_strategy: Literal["full_shard", "shard_grad_op"] = option("full_shard", "What is sharded")
     use_orig_params: bool = option(False, "Give the optimizer the original parameters in place of flat ones")
     offload: bool = option(False, "Keep parameters, gradients and optimizer state on the CPU")

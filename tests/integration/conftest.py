@@ -6,3 +6,8 @@ from cases.forked import forked_jobs
 def forked():
     with forked_jobs():
         yield
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

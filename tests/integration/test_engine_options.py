@@ -107,8 +107,39 @@ def test_a_sharded_reference_is_anchored(engine):
     assert where(result) == (2, "gradient", "fc2.weight")
 
 
+FLATTENING = [
+    FSDP1(),
+    FSDP1(use_orig_params=True, param_dtype="bf16"),
+    DeepSpeed(stage=0),
+    DeepSpeed(stage=1),
+    DeepSpeed(stage=2, offload_optimizer=True),
+    DeepSpeed(stage=3),
+    DeepSpeed(stage=3, offload_optimizer=True, offload_param=True),
+]
+
+
+@pytest.mark.parametrize("engine", FLATTENING, ids=repr)
+def test_a_reference_with_flat_shards_is_anchored(engine):
+    plain = MLP.replace(clip_norm=0.1, microbatches=2)
+    reference = plain.replace(engine=engine)
+    healthy = compare(reference, plain, 4, device="cpu")
+    assert (healthy.verdict, healthy.anchored) == ("rounding", True), healthy
+    faulty = compare(reference, plant(plain, "noisy-gradient", tensor="fc2.weight", step=2, size=1e-3), 4, device="cpu")
+    assert where(faulty) == (2, "gradient", "fc2.weight") and len(faulty.findings) == 1, faulty
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "bf16"), (2, "bf16"), (3, "bf16"), (2, "fp16")])
+def test_deepspeed_is_anchored_to_itself_with_offload(stage, precision):
+    reference = MLP.replace(engine=DeepSpeed(stage=stage), precision=precision, clip_norm=0.1, microbatches=2)
+    offloaded = reference.replace(engine=DeepSpeed(stage=stage or 1, offload_optimizer=True))
+    result = compare(reference, offloaded, 4, device="cpu")
+    assert result.ok and result.anchored, result
+    other_decay = offloaded.replace(optimizer=lambda model: torch.optim.AdamW(model.parameters(), weight_decay=0.5))
+    assert where(compare(reference, other_decay, 2, device="cpu"))[:2] == (0, "optimizer")
+
+
 def test_a_reference_that_cannot_be_written_is_judged_by_drift_and_says_so():
-    reference = MLP.replace(engine=FSDP1())
+    reference = MLP.replace(engine=FairScaleFSDP())
     healthy = compare(reference, MLP, 6, device="cpu")
     assert healthy.verdict == "rounding", healthy
     assert "not anchored" in healthy.notes[0]

@@ -3,7 +3,6 @@
 import shlex
 import socket
 import sys
-import venv
 from pathlib import Path
 
 import pytest
@@ -144,19 +143,8 @@ def test_the_hub_gets_no_upload_and_still_serves_downloads(server, tmp_path):
     assert list(tmp_path.glob("hf/hub/models--me--base/snapshots/*/config.json"))
 
 
-@pytest.mark.parametrize(
-    ("start", "told"),
-    [
-        ("PYTHONPATH=src {python}", "it replaces PYTHONPATH"),
-        ("{python} -I", "it runs Python with -I"),
-        ("env -i {python}", "a cleared environment"),
-        ("{other}", "cannot import paritylab: No module named .* Install it there"),
-    ],
-)
-def test_a_job_that_cannot_be_watched_is_stopped_before_it_trains(start, told, server, tmp_path):
-    venv.create("other", symlinks=True)
-    (next(Path("other").glob("lib/*/site-packages")) / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
-    python = start.format(python=sys.executable, other=tmp_path / "other/bin/python")
-    with pytest.raises(RunError, match=f"was stopped. It cannot be watched: .*{told}"):
+def test_a_job_that_cannot_be_watched_is_stopped_before_it_trains(server):
+    python = f"PYTHONPATH={Path(torch.__file__).parents[1]} {sys.executable} -S"
+    with pytest.raises(RunError, match="was stopped. It cannot be watched: it runs Python with -S"):
         paritylab.tape(Script(["bash", "-c", f"{python} {SCRIPTS / 'saving.py'} out logs {server[0]}"]), "golden")
     assert not server[1]

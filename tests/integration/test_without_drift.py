@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
 from paritylab import ParityError, RecipeError, Resume, RunError, compare, load
-from paritylab.engines import FSDP1
+from paritylab.engines import FairScaleFSDP
 from paritylab.examples import mlp, plant
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*FSDP is switching to use `NO_SHARD`")
@@ -80,7 +80,7 @@ def test_it_is_saved_loaded_and_shown(clean, tmp_path):
     assert "drift=False" in loaded.to_html()
 
 
-UNWRITABLE = MLP.replace(engine=FSDP1(world_size=1))
+UNWRITABLE = MLP.replace(engine=FairScaleFSDP(world_size=1))
 
 
 def test_a_reference_that_cannot_be_written_needs_its_drift():

@@ -28,7 +28,7 @@ class Stack(NamedTuple):
 
 
 _UNEVEN = r"0 (loss|gradient) \S+ loss weight"
-_LARGER_LOSS = r"0 (loss|gradient) \S+ constant ratio"
+_LARGER_LOSS, _SUMMED = "0 loss loss .*", r"0 gradient \S+ constant ratio"
 _HEAD = "1 gradient head.weight constant ratio"
 STACKS = {
     "trainer-ddp": Stack("trainer", "", "2", _UNEVEN, "transformers"),
@@ -50,9 +50,9 @@ STACKS = {
     "torchao-offload": Stack("torchao", "", "offload", _LARGER_LOSS, "torchao"),
     "torchao-float8": Stack("torchao", "", "float8", _LARGER_LOSS, "torchao", "precision is fp8"),
     "bitsandbytes": Stack("bitsandbytes", "", "accumulating", r"0 (loss|gradient) .*", "bitsandbytes"),
-    "megatron": Stack("megatron", "", "2", _LARGER_LOSS, "megatron"),
-    "megatron-distributed": Stack("megatron", "2", "2 distributed", _LARGER_LOSS, "megatron"),
-    "megatron-distributed-follows": Stack("megatron", "2 distributed", "2", _LARGER_LOSS, "megatron"),
+    "megatron": Stack("megatron", "", "2", _SUMMED, "megatron"),
+    "megatron-distributed": Stack("megatron", "2", "2 distributed", _SUMMED, "megatron"),
+    "megatron-distributed-follows": Stack("megatron", "2 distributed", "2", _SUMMED, "megatron"),
     "torchtitan": Stack("torchtitan", "", "2", r"0 optimizer head.\w+.exp_avg_sq .*", "torchtitan"),
     "zero1-offload": Stack("deepspeed", "2 zero1", "2 zero1 offload", _HEAD, "deepspeed"),
     "zero2-offload": Stack("deepspeed", "2 zero2 offload bf16", "2 zero2 bf16", _HEAD, "deepspeed"),

@@ -59,6 +59,11 @@ class Anchor(Shared):
     def takes_closure(self) -> bool:
         return self.trainer is not None and takes_closure(self.trainer.wrapped.optimizer)
 
+    @property
+    def clips_inside_step(self) -> bool:
+        """Such a library also uses up its gradients as it steps."""
+        return self.trainer is not None and self.trainer.wrapped.clips_inside_step
+
     def may_sleep(self) -> bool:
         """Whether the anchor can skip steps, because all that a step changes is state that it copies anyway."""
         assert self.trainer is not None
@@ -71,7 +76,9 @@ class Anchor(Shared):
         assert self.trainer is not None
         reader = self.trainer.wrapped.reader
         with reader.unchanged():
-            return {slot.name for slot in reader.slots() if slot.holder.requires_grad} - reader.settings().keys()
+            return {
+                slot.name for slot in reader.slots() if slot.is_trained and slot.value.values.numel()
+            } - reader.settings().keys()
 
     def _delivered(self, source: Snapshot, keys: Sequence[Key]) -> Iterator[tuple[Trainer, writing.Sources]]:
         for sources in source.deliver(keys, self.side.engine.ranks):
@@ -98,9 +105,7 @@ class Anchor(Shared):
             assert optimizer is not None
             optimizer.write(sources, may_add=same_optimizer)
         if optimizer and same_optimizer:
-            for key, value in optimizer.entries().items():
-                if key not in state and isinstance(value, Tensor | int | float):
-                    optimizer.remove(key)
+            optimizer.keep_only(state.layout)
 
     @on_every_rank
     def adopt(
@@ -146,7 +151,7 @@ class Anchor(Shared):
         loop.restore(trainer)
         writing.write_parameters(trainer.wrapped.reader, sources)
         self.write_carried(trainer, sources)
-        writing.clear_gradients(trainer.wrapped.reader)
+        trainer.wrapped.clear_gradients()
 
     def note_edits(self) -> None:
         """Before an experiment overwrites them, keep the parameters that a forward pass edits, as max_norm does."""
@@ -159,9 +164,9 @@ class Anchor(Shared):
 
     def _write_gradients(self, source: Snapshot, keys: Sequence[Key]) -> None:
         if self.trainer:
-            writing.clear_gradients(self.trainer.wrapped.reader)
+            self.trainer.wrapped.clear_gradients()
         for trainer, sources in self._delivered(source, keys):
-            writing.write_gradients(trainer.wrapped.reader, sources, self.sparse)
+            writing.write_gradients(trainer.wrapped.reader, sources, self.sparse, trainer.wrapped.loss_scale())
 
     def _clip(self) -> None:
         if self.trainer:
@@ -175,7 +180,7 @@ class Anchor(Shared):
         self._clip()
         shards = self.trainer.gradients(Kind.CLIPPED) if self.trainer else {}
         if self.trainer:
-            writing.clear_gradients(self.trainer.wrapped.reader)
+            self.trainer.wrapped.clear_gradients()
         return Snapshot.of(self.world, shards)
 
     @on_every_rank
@@ -259,7 +264,12 @@ class Anchor(Shared):
     def parked(self) -> Iterator[None]:
         """Make room for another copy of a large model, by moving the trainer's tensors to the disk."""
         held: list[Tensor] = []
-        if self.trainer and self.large and (state := self.trainer.wrapped.reader.local_optimizer.state):
+        if (
+            self.trainer
+            and self.large
+            and self.side.engine.takes_cast_models
+            and (state := self.trainer.wrapped.reader.local_optimizer.state)
+        ):
             held = [entry for entries in state.values() for entry in entries.values() if isinstance(entry, Tensor)]
             held += [slot.holder for slot in self.trainer.wrapped.reader.slots()]
             held = [t for t in held if type(t) in (Tensor, torch.nn.Parameter) and t.dim() and _fills_its_storage(t)]

@@ -32,6 +32,7 @@ class RecipeBackend:
     def __init__(self, meter: Meter, reruns: Reruns, free_running: RecipeSide | None) -> None:
         self._meter, self.reruns, self._anchor, self._free_running = meter, reruns, reruns.anchor, free_running
         self._previous: Snapshot | None = None
+        self._rounded: dict[str, float] = {}
         self._slept_through: StepContext | None = None
         """This step's backward pass, if the anchor has not been given its gradients."""
 
@@ -84,7 +85,7 @@ class RecipeBackend:
                 keys = [key for key in keys if key.kind is not Kind.GRADIENT or key.name in reference.facts.settings]
             # The clipping is begun before the gaps are read, so that both share one wait for the device.
             measurement, clipping = self._meter.begin(candidate, reference, keys), None
-            if terms.both_clip and candidate.keys(Kind.CLIPPED):
+            if terms.both_clip and candidate.keys(Kind.CLIPPED) and not self._anchor.clips_inside_step:
                 clipped = self._anchor.clipped(candidate)
                 order = context.has_all([key.as_kind(Kind.CLIPPED) for key in reference.keys(Kind.GRADIENT)])
                 clipping = Clipping(self._meter(candidate, clipped, [key for key in order if key in clipped]), clipped)
@@ -92,6 +93,13 @@ class RecipeBackend:
             if not terms.fp16 or gaps.reference_finite[gaps.are(Kind.GRADIENT)].all() or scale == 1:
                 break
             scale = max(scale / _SCALE_STEP, 1.0)
+        # DeepSpeed rounds the candidate's gradients to the format of its own buffers as it takes them.
+        units = {
+            key.name: reference.unit(key)
+            for key in keys
+            if key.kind is Kind.GRADIENT and reference.unit(key) > candidate.unit(key)
+        }
+        self._rounded = {name: unit / 2 for name, unit in units.items() if self._anchor.clips_inside_step}
         same_keys = {*candidate.keys(Kind.GRADIENT)} == {*reference.keys(Kind.GRADIENT)}
         return AnchoredPass(
             step=context.step,
@@ -116,7 +124,8 @@ class RecipeBackend:
         """The anchor takes the candidate's gradients now, before the candidate's optimizer may change them."""
         self._attributes, candidate = attributes, context.candidate
         if self._awake:
-            final = candidate.keys(Kind.CLIPPED) or candidate.keys(Kind.GRADIENT)
+            will_clip = context.terms.both_clip and self._anchor.clips_inside_step
+            final = ([] if will_clip else candidate.keys(Kind.CLIPPED)) or candidate.keys(Kind.GRADIENT)
             clip = context.terms.both_clip and not candidate.keys(Kind.CLIPPED)
             keys = [key for key in final if key.name not in zeros]
             self._anchor.take_gradients(candidate, keys, self._attributes_that(True, context.terms), clip)
@@ -145,6 +154,7 @@ class RecipeBackend:
             same_bits=same_keys and _has_same_bits(gaps),
             optimizer_before=self._optimizer_before,
             passes_in_update=anchor.takes_closure,
+            own_gradient_errors=self._rounded,
             edited=anchor.edited,
         )
 
@@ -156,6 +166,8 @@ class RecipeBackend:
         self, context: StepContext, keys: list[Key], perturbation: float
     ) -> Iterator[tuple[Gaps, np.ndarray]]:
         """They are twins of one further update, since the anchor no longer has the state that this one began with."""
+        if self._anchor.clips_inside_step:
+            return
         same_optimizer = context.terms.same_optimizer
         trial = functools.partial(self._anchor.trial_update, context.candidate, same_optimizer, context.step)
         before, plain = sketched(context.candidate, (Kind.OPTIMIZER, Kind.PARAMETER)), trial(0.0, 0)

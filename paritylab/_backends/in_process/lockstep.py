@@ -117,7 +117,7 @@ class Lockstep:
 
     def _reason_not_to_anchor(self, candidate: Start, reference: Start) -> str:
         if fixed := [engine for engine in self.reference.recipe.engines if not engine.writable]:
-            return f"the state of {type(fixed[0]).__name__} cannot be written (Plain and DDP can serve as references)"
+            return f"the state of {type(fixed[0]).__name__} cannot be written (Plain, DDP, FSDP and DeepSpeed can be)"
         lacking = reference.shapes.keys() - candidate.shapes.keys()
         return "the candidate lacks some of the reference's parameters" if lacking else ""
 

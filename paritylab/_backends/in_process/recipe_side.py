@@ -158,6 +158,9 @@ class RecipeSide(Shared):
                 fitting = {key: shards for key, shards in sources.items() if key not in left_out}
                 writing.write_parameters(reader, fitting)
                 writing.write_buffers(reader, fitting)
+        if self.trainer:
+            with self.trainer.running():
+                self.trainer.wrapped.weights_written()
 
     @on_every_rank
     def backward(self, step: int) -> Snapshot:

@@ -38,6 +38,7 @@ from paritylab._instrument.upcast.mode import UpcastMode
 from paritylab._judge.rules.inputs import OtherInput
 from paritylab._measure import ROOT, Facts, Snapshot, Tracer, Variation
 from paritylab._state import Shard, Shards, cloned
+from paritylab._state.deepspeed import writing_gradients
 from paritylab.engines import Plain
 from paritylab.recipe import Hooks, Recipe
 
@@ -85,6 +86,10 @@ class Reruns(Shared):
         bare = functools.partial(_bare, self.reference.recipe)
         self._bare = RecipeSide("candidate's code", candidate.pickled, candidate.batches, bare)
         self._bare.prefix = candidate.prefix
+        plain = functools.partial(_bare, self.reference.recipe)
+        self._plain = RecipeSide(self.reference.name, self.reference.pickled, self.reference.batches, plain)
+        """The reference without its engine, for formats that this would not take."""
+        self._plain.prefix = self.reference.prefix
         self._copies: dict[_Copy, Trainer | None] = {}
         self._unable: set[_Copy] = set()
         self.out_of_memory = False
@@ -112,7 +117,11 @@ class Reruns(Shared):
         weights = candidate.engine.compute_format
         if weights is None or EPSILON[weights] <= EPSILON[reference.engine.compute_format or "fp32"]:
             return None, precision
-        if (reference, weights) in self._unable or reference.engine.compute_format:
+        if (
+            (reference, weights) in self._unable
+            or reference.engine.compute_format
+            or not reference.engine.takes_cast_models
+        ):
             return None, coarsest(weights, precision)
         return weights, precision
 
@@ -142,11 +151,15 @@ class Reruns(Shared):
     def _backward(self, variation: Variation, is_base: bool) -> Snapshot | None:
         weights, precision = self._formats(variation)
         side = self._bare if variation.candidates_code else self.reference
+        if weights and side is self.reference and not side.engine.takes_cast_models:
+            side = self._plain
         if (copy := (side, weights)) in self._unable:
             return None
         loop = self.anchor.loop
         if variation.microbatches is not None:
             loop = loop._replace(streams=self.candidate.all_streams(self.candidate.before.streams))
+        elif side is self._plain:
+            loop = loop._replace(streams=self.reference.all_streams(loop.streams))
         if variation.candidates_code:
             loop = LoopState(self.reference.all_streams(loop.streams), self.candidate.before.attributes)
         if variation.other_masks:
@@ -215,7 +228,7 @@ class Reruns(Shared):
         if side is self.reference:
             return writing.single(self.anchor.start)
         # A port has not updated its weights yet, so they are the anchor's, in its own layout.
-        origin = self.anchor.origin if self._same_layout else self.candidate.state()
+        origin = self.anchor.origin if self._same_layout or side is self._plain else self.candidate.state()
         keys = origin.keys(Kind.PARAMETER, Kind.BUFFER, Kind.TRACKED)
         return {k: v for sources in origin.deliver(keys, side.engine.ranks) for k, v in sources.items()}
 
@@ -241,9 +254,11 @@ class Reruns(Shared):
             inside = "" if variation.stale == ROOT else f"{variation.stale}."
             stale = {key: [old] for key, old in self.anchor.earlier.items() if key.name.startswith(inside)}
             sources = {**sources, **stale}
+        trainer.wrapped.forget_backward()
         self.anchor.load(trainer, sources, loop)
         if variation.perturbation:
             perturb([s.value.values for s in trainer.wrapped.reader.slots()], variation.perturbation, variation.seed)
+        trainer.wrapped.weights_written()
 
     def _run(
         self,
@@ -276,7 +291,12 @@ class Reruns(Shared):
             # Unscaled in place, fp16 gradients would underflow.
             late = scale if weights == "fp16" else 1.0
             scale *= jitter_factor(variation.seed) if variation.jitter else 1.0
-            if anchor.leftover and variation.microbatches is None and not variation.candidates_code:
+            if (
+                anchor.leftover
+                and variation.microbatches is None
+                and trainer.engine == self.reference.engine
+                and not variation.candidates_code
+            ):
                 writing.write_gradients(reader, writing.single(anchor.leftover), anchor.sparse)
                 _scale_gradients(trainer, scale)
             trainer.zero_grad(step, microbatches)
@@ -305,7 +325,7 @@ class Reruns(Shared):
                     shards |= cloned(trainer.carried())
                 if is_base:
                     self._keep_for_update(trainer, shards, facts)
-                writing.clear_gradients(reader)
+                trainer.wrapped.clear_gradients()
         return shards, facts, trainer.traces
 
     def _keep_for_update(self, trainer: Trainer, shards: Shards, facts: Facts) -> None:
@@ -328,6 +348,7 @@ class Reruns(Shared):
         with self._room_for((side, None), kept=False):
             if trainer := self._trainer((side, None)):
                 with trainer.running():
+                    trainer.wrapped.forget_backward()
                     self.anchor.load(trainer, {}, side.before)
             for sources in self.anchor.origin.deliver(list(self.anchor.origin.layout), side.engine.ranks):
                 assert trainer is not None
@@ -335,6 +356,9 @@ class Reruns(Shared):
                     writing.write_parameters(trainer.wrapped.reader, sources)
                     self.anchor.write_carried(trainer, sources)
             if trainer:
+                with trainer.running():
+                    trainer.wrapped.weights_written()
+                trainer.wrapped.set_loss_scale(self._loss_scale)
                 if trainer.scaler:
                     trainer.scaler = _scaler_at(trainer, self._loss_scale)
                 shards = trainer.own_backward(self._step, side.batch, traced=False)[0]
@@ -352,19 +376,24 @@ class Reruns(Shared):
 
 
 def _scaler_at(trainer: Trainer, scale: float) -> Any:
-    scaler = trainer.wrapped.make_scaler()
+    trainer.wrapped.set_loss_scale(scale)
+    if (scaler := trainer.wrapped.make_scaler()) is None:  # the library scales the loss itself
+        return None
     scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
     return scaler
 
 
 def _scale_gradients(trainer: Trainer, factor: float) -> None:
-    for shard in trainer.wrapped.reader.gradients().values() if factor != 1 else ():
-        shard.values.mul_(factor)
+    if factor != 1:
+        with writing_gradients((reader := trainer.wrapped.reader).slots, reader.zero):
+            for shard in reader.gradients().values():
+                shard.values.mul_(factor)
 
 
 def _detached(trainer: Trainer, scale: float) -> Shards:
     """Gradients that the next pass will not overwrite, as it does the buckets of some wrappers."""
+    is_safe = lambda values: owns_storage(values) and not trainer.wrapped.clips_inside_step
     return {
-        key: Shard(values.float() / scale if scale != 1 else values if owns_storage(values) else values.clone(), at)
+        key: Shard(values.float() / scale if scale != 1 else values if is_safe(values) else values.clone(), at)
         for key, (values, at) in trainer.gradients().items()
     }

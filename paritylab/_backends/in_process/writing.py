@@ -1,6 +1,6 @@
 """Writing state into a copy of a run. The candidate itself is never written to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from paritylab._core import Key, Kind
 from paritylab._core.torch_private import own_buffers
 from paritylab._measure.assembly import joined
 from paritylab._state import Shard, StateReader, shard_of
+from paritylab._state.deepspeed import writing_gradients
+from paritylab._state.shards import Slot
 
 Sources = Mapping[Key, Sequence[Shard]]
 """For each tensor, shards that cover what this rank holds of it."""
@@ -57,30 +59,40 @@ def write_buffers(reader: StateReader, sources: Sources) -> None:
                 own_buffers(module)[name] = joined(shards).clone()
 
 
-def clear_gradients(reader: StateReader) -> None:
-    for slot in reader.slots():
-        slot.holder.grad = None
+def write_gradients(reader: StateReader, sources: Sources, sparse: Mapping[str, Tensor], scale: float = 1.0) -> None:
+    """`sparse` holds, for the parameters whose gradients are sparse, one with the right entries.
+
+    `scale` is a loss scale that the library expects to find on them.
+    """
+    by_name = {key.name: [Shard(v if scale == 1 else v * scale, at) for v, at in own] for key, own in sources.items()}
+    with writing_gradients(reader.slots, reader.zero):
+        for slot in reader.slots():
+            holder = slot.holder
+            if slot.name not in by_name or not slot.is_trained:
+                continue
+            if slot.parameter is not None:  # DeepSpeed's own buffers. A rank has none for another's parameter
+                if slot.gradient:
+                    fill(slot.gradient, by_name[slot.name])
+            elif slot.offset is not None:
+                holder.grad = torch.zeros_like(holder) if holder.grad is None else holder.grad
+                fill(slot.within(holder.grad), by_name[slot.name])
+            elif slot.name in sparse:
+                holder.grad = joined(by_name[slot.name]).to(holder).sparse_mask(sparse[slot.name].to(holder.dtype))
+            else:
+                covered = len(by_name[slot.name]) == 1 and by_name[slot.name][0].region.whole
+                holder.grad = torch.empty_like(holder) if covered else torch.zeros_like(holder)
+                _fill_tensor(holder.grad, by_name[slot.name])
 
 
-def write_gradients(reader: StateReader, sources: Sources, sparse: Mapping[str, Tensor]) -> None:
-    """`sparse` holds, for the parameters whose gradients are sparse, one with the right entries."""
-    by_name = {key.name: shards for key, shards in sources.items()}
-    for slot in reader.slots():
-        holder = slot.holder
-        if slot.name not in by_name or not holder.requires_grad:
-            continue
-        if slot.name in sparse:
-            holder.grad = joined(by_name[slot.name]).to(holder).sparse_mask(sparse[slot.name].to(holder.dtype))
-        else:
-            covered = len(by_name[slot.name]) == 1 and by_name[slot.name][0].region.whole
-            holder.grad = torch.empty_like(holder) if covered else torch.zeros_like(holder)
-            _fill_tensor(holder.grad, by_name[slot.name])
+def _groups(reader: StateReader, optimizer: Any) -> Iterator[tuple[Slot, dict[str, Any]]]:
+    """Each parameter that the optimizer updates on this rank, with its group."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    return ((slot, group) for slot in reader.slots() if (group := slot.group or groups.get(id(slot.holder))))
 
 
 def write_settings(reader: StateReader, settings: dict[str, dict[str, Any]]) -> None:
-    names = {id(slot.holder): slot.name for slot in reader.slots()}
-    for group in reader.optimizer.param_groups:
-        name = next((names[id(p)] for p in group["params"] if id(p) in names), "")
+    firsts = {id(group): (slot.name, group) for slot, group in reversed(list(_groups(reader, reader.optimizer)))}
+    for name, group in firsts.values():
         for key, value in settings.get(name, {}).items():
             if isinstance(group.get(key), Tensor) and isinstance(value, int | float):
                 group[key].fill_(value)
@@ -93,8 +105,9 @@ class OptimizerWriter:
 
     def __init__(self, reader: StateReader, number_entries: frozenset[str], sparse: Mapping[str, Tensor]) -> None:
         self._state, self._numbers, self._sparse = reader.local_optimizer.state, number_entries, sparse
-        groups = {id(p): group for group in reader.local_optimizer.param_groups for p in group["params"]}
-        self._held = {s.name: (s.holder, groups[id(s.holder)]) for s in reader.slots() if id(s.holder) in groups}
+        held = list(_groups(reader, reader.local_optimizer))
+        self._held = {slot.name: (slot.holder, group) for slot, group in held}
+        self._flat = {slot.name: slot for slot, _ in held if slot.offset is not None}
 
     def entries(self) -> dict[Key, Any]:
         states = {name: self._state.get(holder, {}) for name, (holder, _) in self._held.items()}
@@ -104,8 +117,14 @@ class OptimizerWriter:
         if key.name in self._held:
             self._state[self._held[key.name][0]][key.entry] = value
 
-    def remove(self, key: Key) -> None:
-        del self._state[self._held[key.name][0]][key.entry]
+    def keep_only(self, keys: Container[Key]) -> None:
+        """Remove the other entries. Parameters in one flat tensor share theirs, which stay if any needs them."""
+        entries = self.entries()
+        needed = {(id(self._held[key.name][0]), key.entry) for key in entries if key in keys}
+        for key, value in entries.items():
+            holder = self._held[key.name][0]
+            if (id(holder), key.entry) not in needed and isinstance(value, Tensor | int | float):
+                self._state[holder].pop(key.entry, None)
 
     def write(self, sources: Sources, may_add: bool) -> None:
         for key, shards in sources.items():
@@ -120,15 +139,20 @@ class OptimizerWriter:
                 continue
             if not isinstance(state.get(key.entry), Tensor):
                 state[key.entry] = self._new_entry(key, shards)
-            if tuple(state[key.entry].shape) == shards[0].region.shape:
+            if key.name in self._flat and state[key.entry].dim() and not key.is_counter:
+                fill(self._flat[key.name].within(state[key.entry]), shards)
+            elif tuple(state[key.entry].shape) == shards[0].region.shape:
                 _fill_tensor(state[key.entry], shards)
 
     def _new_entry(self, key: Key, shards: Sequence[Shard]) -> Tensor:
         (holder, group), (values, region) = self._held[key.name], shards[0]
-        if key.is_counter or (not region.shape and holder.dim()):
+        if key.is_counter or (not region.shape and self._shape(key.name)):
             return values.to(holder.device if group.get("fused") or group.get("capturable") else "cpu", copy=True)
         if key.name in self._sparse and key.entry == "momentum_buffer":
             return self._sparse[key.name].clone()
-        if region.shape == tuple(holder.shape):
+        if region.shape == self._shape(key.name):
             return torch.zeros_like(holder)
         return joined(shards).to(holder.device, copy=True)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self._flat[name].value.region.shape if name in self._flat else tuple(self._held[name][0].shape)

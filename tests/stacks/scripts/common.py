@@ -89,9 +89,10 @@ def finish(*models):
         digest.update(torch.Tensor(weight.detach().float()).numpy().tobytes())
     compiler = sys.modules.get("torch._dynamo.utils")
     graphs = compiler.counters["stats"]["unique_graphs"] if compiler else 0
+    rank = dist.get_rank() if dist.is_initialized() else 0
     os.write(
         1,
-        f"\nrank {dist.get_rank() if dist.is_initialized() else 0} bits {digest.hexdigest()} graphs {graphs}\n".encode(),
+        f"\nrank {rank} bits {digest.hexdigest()} graphs {graphs}\n".encode(),
     )
     if dist.is_initialized():  # a gloo thread that still runs as Python exits can abort the process
         dist.barrier()
