@@ -3,13 +3,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 600
 
-.PHONY: lab test test-fast test-gpu lint notebooks
+.PHONY: lab test test-stacks test-fast test-gpu lint notebooks
 
 lab: .venv/.lab
 	$(BIN)/paritylab lab notebooks
 
 test: .venv/.dev
-	$(PYTEST)
+	$(PYTEST) --ignore tests/stacks
+	$(MAKE) test-stacks
+
+# A run of its own, so that its fork server can import the frameworks once for all jobs.
+test-stacks: .venv/.dev
+	$(PYTEST) tests/stacks
 
 test-fast: .venv/.dev
 	$(PYTEST) -m fast
@@ -34,6 +39,8 @@ lint: .venv/.dev
 	$(INSTALL) --editable ".[lab,fairscale]"
 	touch $@
 
+# Only torchtitan's optimizers are tested. Its other dependencies would replace the pinned transformers.
 .venv/.dev: .venv/.lab
 	$(INSTALL) --editable ".[deepspeed,huggingface,dev]"
+	$(INSTALL) --no-deps torchtitan spmd_types torch_remat torch_checkpointing
 	touch $@

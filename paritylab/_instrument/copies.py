@@ -8,7 +8,6 @@ from paritylab._instrument.discovery import Family, is_copy, modules_in_reach
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.probes import WeightProbe
 from paritylab._instrument.shadows import Shadow, address, shadows_in_reach
-from paritylab._state import read_state
 
 
 def _current(root: nn.Module) -> Iterator[Tensor]:
@@ -25,6 +24,7 @@ class Copies:
         self._unlike: set[nn.Module] = set()
         """Lists of tensors with the weights' shapes and other values, such as a momentum that is kept by hand."""
         self._shadows: list[Shadow] = []
+        self._passed_over: set[object] = set()
 
     def _wait_for(self, root: nn.Module) -> None:
         if root not in self._waiting:
@@ -43,19 +43,22 @@ class Copies:
 
     def lists(self, networks: list[Network], reader: JobReader, held: list[Tensor], at_once: bool) -> list[Shadow]:
         """The same for lists and dicts of tensors. One that is only near the weights may be an old checkpoint."""
-        slots, found = reader.own_slots(), []
-        gradients = [each for slot in slots for each in (slot.holder.grad, *vars(slot.holder).values())]
-        state = [shard.values for shard in read_state(reader).values()]
-        known = [*held, *gradients, *state, *(slot.holder for slot in slots)]
+        holders, found = [slot.holder for slot in reader.own_slots()] + held, []
+        known = [each for holder in holders for each in (holder, holder.grad, *vars(holder).values())]
+        known += [
+            each
+            for state in reader.local_optimizer.state.values()
+            if isinstance(state, dict)
+            for each in state.values()
+        ]
+        known += [each for shadow in self._shadows for each in _current(shadow)]
+        addresses = {address(each) for each in known if isinstance(each, Tensor)}
         for network in (network for network in networks if not isinstance(network.root, Shadow)):
-            weights = {
-                slot.name: slot.holder for slot in JobReader([Network(network.root)]).own_slots() if slot.offset is None
-            }
-            shadowing = [each for shadow in self._shadows for each in _current(shadow)]
-            addresses = {address(each) for each in (*known, *shadowing) if isinstance(each, Tensor)}
-            for shadow in (
-                shadows_in_reach(weights, addresses) if any(w.requires_grad for w in weights.values()) else ()
-            ):
+            slots = JobReader([Network(network.root)]).own_slots()
+            weights = {slot.name: slot.holder for slot in slots if slot.offset is None}
+            if not any(weight.requires_grad for weight in weights.values()):
+                continue
+            for shadow in shadows_in_reach(weights, addresses, self._passed_over):
                 self._shadows.append(shadow)
                 if at_once and shadow.distance(weights) == 0:
                     found.append(shadow)

@@ -1,6 +1,6 @@
 """Averages of the weights that a script keeps in a list or dict of tensors, as diffusers' EMAModel does."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -87,11 +87,17 @@ def address(tensor: Tensor) -> int:
     return values.data_ptr() if values.layout == torch.strided else 0
 
 
-def shadows_in_reach(weights: Mapping[str, Tensor], known: Collection[int]) -> Iterator[Shadow]:
-    """Each list or dict with a tensor for every trained weight, unless it shares the `known` addresses."""
+def shadows_in_reach(weights: Mapping[str, Tensor], known: set[int], passed_over: set[Any]) -> Iterator[Shadow]:
+    """Each list or dict with a tensor for every trained weight, unless it shares the `known` addresses.
+
+    A variable that has once done so, such as a list of the gradients, is added to those that are `passed_over`.
+    """
     for variable in variables_in_reach():
-        if (tensors := _tensors(variable.value)) and (keys := _keys(tensors, weights)):
+        place = variable.code, tuple(key if type(key) in (str, int) else id(key) for key in variable.path)
+        if place not in passed_over and (tensors := _tensors(variable.value)) and (keys := _keys(tensors, weights)):
             own = {address(tensors[key]) for name, key in keys.items() if weights[name].requires_grad} - {0}
             if own and own.isdisjoint(known):
-                known = {*known, *own}
+                known |= own
                 yield Shadow(variable, keys)
+            else:
+                passed_over.add(place)

@@ -178,6 +178,7 @@ class SubStep:
             "histogram": np.sum([call.value[1] for call in self.unpadded], axis=0).tolist() or [],
             "tokens": [[weight.value / self.loss_scale.value, count.value] for weight, count in self.tokens],
             "backward_passes": self.backward_passes,
+            "losses": len(self.losses),
             "loss_scale": self.loss_scale.value,
             "skipped": self.skipped or bool(self.found_inf.value),
             "clipped_while_scaled": self.scale_when_clipped.value != 1,

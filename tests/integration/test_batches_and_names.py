@@ -20,25 +20,25 @@ def compare(reference, candidate, **settings):
 )
 def test_batches_are_replayed_without_a_loader(reference, candidate):
     healthy = compare(reference, candidate, batches="taped")
-    assert healthy.verdict == "rounding" and "was given the batches" in str(healthy), healthy
+    assert healthy.ok and "was given the batches" in str(healthy), healthy
     assert where(compare(reference, f"{candidate} fault", batches="taped")) == FAULT
 
 
 @pytest.mark.parametrize(("reference", "candidate"), [("", "more-rows"), ("counted", "counted other-seed")])
 def test_a_replay_that_falls_short_says_so(reference, candidate):
     result = compare(reference, candidate, batches="taped")
-    assert result.reason_codes == ["not_replayed"] and "was given the batches" not in str(result), result
+    assert result.reason_codes == ("not_replayed",) and "was given the batches" not in str(result), result
 
 
 def test_packed_rows_are_no_other_input():
-    assert compare("", "packed").verdict == "rounding"
+    assert compare("", "packed").ok
     assert where(compare("", "packed leaky"))[:2] != (0, "input")
     assert where(compare("", "packed other-seed"))[:2] == (0, "input")
 
 
 def test_random_numbers_that_are_drawn_and_not_used_hide_nothing():
     assert where(compare("idle-draw", "idle-draw halves fault")) == FAULT
-    assert compare("layer-drop", "layer-drop halves").reason_codes == ["other_random_numbers"]
+    assert compare("layer-drop", "layer-drop halves").reason_codes == ("other_random_numbers",)
 
 
 def test_float8_is_seen_and_its_maths_is_judged_in_fp32():
@@ -52,7 +52,7 @@ def test_float8_is_seen_and_its_maths_is_judged_in_fp32():
 def test_a_buffer_of_one_side_blocks_a_verdict_only_if_it_changes():
     constant = compare("", "spare")
     assert constant.ok and "The buffers extra" in str(constant), constant
-    assert compare("", "counter").reason_codes == ["one_sided_tensor"]
+    assert compare("", "counter").reason_codes == ("one_sided_tensor",)
 
 
 def test_ignore_leaves_out_what_it_names_and_says_so():

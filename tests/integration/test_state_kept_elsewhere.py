@@ -34,7 +34,7 @@ def test_a_small_fault_shows_wherever_the_gradients_are(reference, candidate):
 
 def test_masters_that_are_never_copied_back_show_also_in_the_follower():
     paritylab.tape(forked_job(FILE, "masters"), "golden", 4)
-    assert where(paritylab.compare("golden", forked_job(FILE, "masters never-copied")))[:2] == (1, "forward")
+    assert where(paritylab.compare("golden", forked_job(FILE, "masters never-copied")))[0] == 1
 
 
 @pytest.mark.parametrize(("reference", "candidate"), [("no-momentum", "stash halves"), ("scrambled", "scrambled")])

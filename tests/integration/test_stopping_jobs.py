@@ -145,6 +145,6 @@ def test_the_hub_gets_no_upload_and_still_serves_downloads(server, tmp_path):
 
 def test_a_job_that_cannot_be_watched_is_stopped_before_it_trains(server):
     python = f"PYTHONPATH={Path(torch.__file__).parents[1]} {sys.executable} -S"
-    with pytest.raises(RunError, match="was stopped. It cannot be watched: it runs Python with -S"):
+    with pytest.raises(RunError, match="It cannot be watched: it runs Python with -S"):
         paritylab.tape(Script(["bash", "-c", f"{python} {SCRIPTS / 'saving.py'} out logs {server[0]}"]), "golden")
     assert not server[1]

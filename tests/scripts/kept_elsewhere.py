@@ -1,4 +1,4 @@
-"""Loops that keep gradients, master weights or averages in places of their own. Each word turns on a habit or a fault."""
+"""Loops that keep gradients, master weights or averages in places of their own. Each word is a habit or a fault."""
 
 import os
 import sys

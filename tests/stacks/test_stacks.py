@@ -13,6 +13,8 @@ from helpers import PATIENCE, free_port, needs, run, torchrun
 import paritylab
 
 SCRIPTS = Path(__file__).parent / "scripts"
+SLOW_TO_IMPORT = ("deepspeed", "peft", "transformers.trainer", "transformers.models.llama.modeling_llama")
+SLOW_TO_IMPORT += ("trl.trainer.dpo_trainer", "trl.trainer.sft_trainer", "torch._inductor.compile_fx")
 
 
 class Stack(NamedTuple):
@@ -73,10 +75,10 @@ def command(script, words, forked=False):
 
 
 def compare(stack, more="", **settings):
-    """The healthy pair has met the real launchers, so a faulty one may start by a fork, which is faster."""
-    forked = bool(more) and stack.script not in ("accelerate", "lightning")
+    """Jobs start by a fork, since importing the libraries takes far longer than they train."""
+    forked = stack.script not in ("accelerate", "lightning")  # these start their ranks themselves
     sides = [command(stack.script, words, forked) for words in (stack.reference, f"{stack.candidate} {more}")]
-    with forked_jobs() if forked else contextlib.nullcontext():
+    with forked_jobs(*SLOW_TO_IMPORT) if forked else contextlib.nullcontext():
         return paritylab.compare(*map(paritylab.Script, sides), steps=3, timeout=PATIENCE, **settings)
 
 
@@ -91,12 +93,17 @@ def stack(request, tmp_path, monkeypatch):
     return STACKS[request.param]
 
 
-def test_a_healthy_pair_is_clean_and_watching_changes_neither_bits_nor_graphs(stack):
-    result = compare(stack, keep_files="kept")
+def test_a_healthy_pair_is_clean(stack):
+    result = compare(stack)
     assert result.ok and result.anchored and "not looked for" not in result.summary, result
     assert re.search(stack.says, " ".join(str(result).split())), result
+
+
+def test_watching_changes_neither_bits_nor_graphs_under_the_real_launcher(stack):
     unwatched = endings(run(*command(stack.script, stack.candidate)).stdout)
-    assert unwatched and endings(Path("kept/01-candidate/output.log").read_text()) == unwatched
+    script = paritylab.Script(command(stack.script, stack.candidate))
+    assert paritylab.tape(script, "tape", 3, dropout="keep", upcast=False, keep_files="kept").steps == 3
+    assert unwatched and endings(Path("kept/01-job/output.log").read_text()) == unwatched
 
 
 def test_a_planted_fault_is_found(stack):

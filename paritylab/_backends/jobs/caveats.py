@@ -102,7 +102,8 @@ class Caveats:
         if (follower := self._follower) is None:
             return
         self._replayed |= {note for rank in follower.headers for note in ("replayed", "from_loader") if rank.get(note)}
-        others = other_model_input(self._sides[0].headers, self._sides[1].headers, set())
+        headers = [side.headers for side in self._sides]
+        others = other_model_input(headers[0], headers[1], set()) or other_model_input(headers[1], headers[0], set())
         in_passes = [found for found in record.findings if found.phase in _PASSES]
         if doubt := runs.not_replayed(record.step, follower.label, follower.headers, bool(others), bool(in_passes)):
             record.remarks.doubts += [doubt] * ("failed" not in self._replayed)

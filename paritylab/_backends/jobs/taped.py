@@ -184,10 +184,13 @@ class TapedSide:
         if step == self.first_step:
             self.opening = substeps[-1].headers
             """Each rank's header of the first step, which has the fields that are written only once."""
+        passes, losses = self.headers[0]["backward_passes"], [header.get("losses", 0) for header in self.headers]
+        if not losses[0]:  # an early pipeline stage has no loss, and its rank may run several stages
+            passes = max(losses) or passes
         declared = declared_by(self.about, self.tape.ranks, self._precision, self.opening[0].get("declared"))
         self.declared = dataclasses.replace(
             declared,
-            microbatches=max(self.headers[0]["backward_passes"], 1),
+            microbatches=max(passes, 1),
             clips=clips,
             optimizer=" + ".join(sorted(declared.optimizer.split(" + "))),
             smooth=all(header["smooth"] for header in self.opening),
