@@ -36,6 +36,8 @@ KIND = "sim"
 LABEL = "The device was SIMULATED on the CPU: this run says nothing of real kernels, streams or NCCL."
 _LOG = "PARITYLAB_SIMULATED_LOG"
 
+has_fp64 = True
+"""Set it to False for a device like Apple's MPS."""
 counts = collections.Counter()
 """Of this process: "kernel", "wait" (the host reads or synchronises) and "upload" (a blocking copy from the host)."""
 
@@ -141,6 +143,8 @@ def _on_host(tensor):
 
 
 def _on_device(host):
+    if host.dtype == torch.float64 and not has_fp64:
+        raise TypeError("The simulated device has no float64.")
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
     return _point(tensor, _token(host.untyped_storage()), *_layout(host))
 

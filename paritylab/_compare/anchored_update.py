@@ -40,8 +40,8 @@ def _units(context: StepContext, update: AnchoredUpdate) -> np.ndarray:
     return np.where(is_number & (units == EPSILON["fp64"]), _fine_unit(context), units)
 
 
-def _quantized_on_one_side(update: AnchoredUpdate) -> set[str]:
-    return set.symmetric_difference(*update.quantized) if update.quantized else set()
+def _quantized_on_one_side(update: AnchoredUpdate) -> frozenset[str]:
+    return update.candidate.facts.quantized ^ update.reference.facts.quantized
 
 
 class UpdateComparator:
@@ -177,10 +177,8 @@ class UpdateComparator:
             for kind in (Kind.OPTIMIZER, Kind.TRACKED)
         )
         state.remarks.doubts += [Reason.ONE_SIDED_TRACKING(name=key.name) for key in tracked[:1]]
-        if lone and (
-            not context.terms.same_optimizer
-            or any(key.name in quantized for key in lone for quantized in update.quantized)
-        ):
+        quantized = update.candidate.facts.quantized | update.reference.facts.quantized
+        if lone and (not context.terms.same_optimizer or any(key.name in quantized for key in lone)):
             entries = ", ".join(sorted({key.entry for key in lone}))
             unchecked = f"Optimizer state that only one side keeps ({entries}) was checked only through the updates."
             state.remarks.unchecked.append(unchecked)

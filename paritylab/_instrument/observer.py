@@ -13,7 +13,6 @@ Invariants:
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -28,12 +27,12 @@ from paritylab._instrument.discovery import Family, has_parameters, modules_in_r
 from paritylab._instrument.first_step import FirstStep
 from paritylab._instrument.generators import Generators
 from paritylab._instrument.networks import JobReader, Network
+from paritylab._instrument.optimized import Optimized
 from paritylab._instrument.patches import Handler, Patches
 from paritylab._instrument.probes import WeightProbe
 from paritylab._instrument.shadows import Shadow
 from paritylab._instrument.substep import SubStep
 from paritylab._state import Shards, held_by, read_gradients, shard_of, unwrapped
-from paritylab._state.masters import Masters
 from paritylab._state.optimizers import innermost
 from paritylab._state.shards import Slot
 from paritylab._store.downloads import Later
@@ -59,12 +58,9 @@ class Observer:
         self.reader = JobReader([])
         self.called: dict[nn.Module, bool] = {}
         """Top-level modules, and whether each was called with gradients enabled."""
-        self._copies, self.masters = Copies(self.family, self.remark), Masters()
+        self._copies, self.optimized = Copies(self.family, self.remark), Optimized()
+        self.masters = self.optimized.masters
         self.layout: Callable[[], Layout] = Layout
-        self._built: list[weakref.ref[Any]] = []
-        self.unread: dict[str, None] = {}
-        """Parameters that are trained with a gradient or a master copy that could not be found."""
-        self._without_gradient: dict[str, WeightProbe] = {}
         self.first, self.generators, self.substep = FirstStep(), Generators(), SubStep()
         self._round: list[Any] = []
         """The optimizers that have stepped in the step under way."""
@@ -134,7 +130,7 @@ class Observer:
         for action in self.actions:
             action.before_reading()
         if not self.steps:
-            self.masters.find_gradients(slot.holder for slot in self.reader.own_slots())
+            self.optimized.find_gradients(self.reader)
 
     def state_found(self, optimizer: Any = None) -> None:
         for action in self.actions:
@@ -168,47 +164,9 @@ class Observer:
 
     def set_networks(self, networks: list[Network]) -> None:
         self.networks, self.reader = networks, JobReader(networks, self.optimizers, self.masters, self.layout())
-        self._pair_masters()
+        self.optimized.pair_masters(self.reader)
         for network in networks:
             self.generators.add_devices_of(network.root)
-
-    def known_optimizers(self) -> list[Any]:
-        """Those that have stepped, and those that have only been built so far."""
-        built = (reference() for reference in self._built)
-        return [*self.optimizers, *(each for each in built if hasattr(each, "param_groups"))]
-
-    def _held(self) -> list[Tensor]:
-        return list({id(each): each for optimizer in self.known_optimizers() for each in held_by(optimizer)}.values())
-
-    def _unheld(self) -> list[Slot]:
-        """Trained parameters that no optimizer holds. Those of DeepSpeed and FSDP1 are accounted for."""
-        own = (slot for slot in self.reader.own_slots() if slot.offset is None and slot.holder.requires_grad)
-        return [slot for slot in own if id(slot.holder) not in self.masters.held]
-
-    def _strangers(self) -> list[Tensor]:
-        """What optimizers hold besides the parameters of modules."""
-        roots = [*modules_in_reach(), *(network.root for network in self.networks)]
-        inside = {id(parameter) for root in roots for parameter in root.parameters()}
-        return [each for each in self._held() if id(each) not in inside]
-
-    def _pair_masters(self) -> None:
-        self.masters.held = set(map(id, self._held()))
-        if self.masters.held and (unheld := self._unheld()):
-            self.masters.pair([slot.holder for slot in unheld], self._strangers())
-
-    def _note_unread(self, optimizer: Any) -> None:
-        """As an optimizer first steps. A parameter without a gradient counts only if the step then changes it."""
-        slots, own = self.reader.slots(), set(map(id, held_by(optimizer)))
-        read = {id(slot.holder) for slot in slots}
-        if any(id(each) in own - read and each.grad is not None for each in self._strangers() if own - read):
-            unheld = (slot for slot in self._unheld() if id(slot.holder) in read)
-            self.unread |= dict.fromkeys(slot.name for slot in unheld if self.masters.got_gradient(slot.holder))
-        lacking = (slot for slot in slots if slot.gradient is None and id(slot.holder) in own)
-        self._without_gradient = {
-            slot.name: WeightProbe(lambda holder=slot.holder: [holder])  # type: ignore[misc]
-            for slot in lacking
-            if self.masters.got_gradient(slot.holder)
-        }
 
     def is_new(self, root: nn.Module) -> bool:
         known = {id(module) for network in self.networks for module in network.root.modules()}
@@ -233,7 +191,7 @@ class Observer:
         self.set_networks([*others, network])
         # A fresh copy of the weights is known by its equal values, before a follower or a twin changes the weights.
         is_early = self.whole_job and not (self.steps or isinstance(network.root, Shadow))
-        shadows = self._copies.lists([network], self.reader, self._held(), at_once=True) if is_early else []
+        shadows = self._copies.lists([network], self.reader, self.optimized.held(), at_once=True) if is_early else []
         self.state_found()
         for shadow in shadows:
             self.add_network(shadow)
@@ -241,7 +199,7 @@ class Observer:
     def look_for_copies(self, at_once: bool) -> None:
         for root in self._copies.modules(self.networks, self.is_new, at_once):
             self.add_network(root)
-        for shadow in self._copies.lists(self.networks, self.reader, self._held(), at_once):
+        for shadow in self._copies.lists(self.networks, self.reader, self.optimized.held(), at_once):
             self.add_network(shadow)
 
     def _add_changed_copies(self) -> None:
@@ -252,6 +210,7 @@ class Observer:
 
     def _meet_optimizer(self, optimizer: Any, engine: Any) -> None:
         """A new optimizer replaces a known one that has the same parameters, or if just built, any of them."""
+        self.optimized.add(optimizer)
         held = set(map(id, held_by(optimizer)))
         alike = held.intersection if self._newly_built else held.__eq__
         for listed in (self.optimizers, self._round):
@@ -259,13 +218,13 @@ class Observer:
         self.optimizers += [optimizer] * (optimizer not in self.optimizers)
         inner = engine and unwrapped(engine)  # only the engine knows the fp32 copies
         self.set_networks([n._replace(root=engine) if unwrapped(n.root) is inner else n for n in self.networks])
-        self.masters.find_gradients(slot.holder for slot in self.reader.own_slots())
+        self.optimized.find_gradients(self.reader)
         self.masters.confirm(held)
         for root in modules_in_reach() if self.reader.outside() else ():
             if any(id(parameter) in held for parameter in root.parameters()):
                 self.add_network(self.family.top(root))
         if engine is None:
-            self._note_unread(optimizer)
+            self.optimized.before_first_step(self.reader, optimizer)
         self.state_found(optimizer)
 
     # Events, from hooks.py
@@ -300,7 +259,7 @@ class Observer:
             self.substep = SubStep()
 
     def optimizer_built(self, optimizer: Any) -> None:
-        self._built.append(weakref.ref(optimizer))
+        self.optimized.add(optimizer)
         self.expects_optimizer = self._newly_built = True
         self.optimizers_built += 1
         self.patches.apply_late()  # `scaler.scale(model(x))` looks its method up before the first model call
@@ -462,7 +421,7 @@ class Observer:
         with self.reader.unchanged():
             gradients = read_gradients(self.reader, Kind.CLIPPED if substep.clipped else Kind.GRADIENT)
             substep.add_settings(self.reader.settings())
-            known = self.known_optimizers() if self.steps == 1 else self.optimizers
+            known = self.optimized.optimizers if self.steps == 1 else self.optimizers
             if len(known) > 1:  # each one's gradients are read at its own step
                 others = self.reader.held(known) - self.reader.held([optimizer, innermost(optimizer)])
                 gradients = {key: shard for key, shard in gradients.items() if key.name not in others}
@@ -475,8 +434,7 @@ class Observer:
         if substep.updating:
             substep.updating = False
             substep.skipped |= getattr(optimizer, "overflow", False) is True
-            self.unread |= {name: None for name, probe in self._without_gradient.items() if probe.has_changed()}
-            self._without_gradient = {}
+            self.optimized.after_step()
             self._slots, self._slots_reader = self.reader.slots(), self.reader
             with self.reader.unchanged(self._slots):
                 for action in self._while_active():

@@ -138,10 +138,13 @@ class Patches(contextlib.ExitStack):
         self.around(patch, handler)
 
     def kernels(self, patch: Patch, handler: Handler, below_autograd: bool = False) -> None:
-        """Call `handler(name, *args, **kwargs)` in place of each of these operators, on every kind of device."""
+        """Call `handler(name, *args, **kwargs)` in place of each of these operators, on every kind of device.
+
+        `below_autograd` it is only for the CPU and CUDA, since other devices may have kernels of their own there.
+        """
         library = self.enter_context(temporary_kernels("aten"))
         for _, name in (found for target in patch.targets for found in patch.resolve(target)):
-            for device in _DEVICES:
+            for device in _DEVICES[: 2 if below_autograd else None]:
                 library.impl(
                     name,
                     without_compiler(functools.partial(handler, name)),

@@ -177,7 +177,7 @@ class Recorder(Action):
     def end(self) -> None:
         self._job.active = False
         if self._writer:
-            self._writer.append(frames.END, {"remarks": self._job.remarks, "unread": list(self._job.unread)})
+            self._writer.append(frames.END, {"remarks": self._job.remarks, "unread": list(self._job.optimized.unread)})
             self._writer.close()
             self._writer = None
 

@@ -252,7 +252,5 @@ class AnchoredUpdate:
     """The optimizer ran further passes through a closure, as L-BFGS does. Those are not anchored."""
     own_gradient_errors: Mapping[str, float] = field(default_factory=dict)
     """The largest errors so far of the gradients that the follower updates with: its own, or rounded ones."""
-    quantized: tuple[set[str], ...] = ()
-    """For each side of a pair of jobs, the parameters whose moments are kept in 8 bits or fewer."""
     edited: Collection[Key] = ()
     """Parameters that the forward pass itself changes, as an embedding's max_norm does."""

@@ -36,6 +36,8 @@ class Facts:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     number_entries: frozenset[str] = frozenset()
     """Optimizer entries that are Python numbers."""
+    quantized: frozenset[str] = frozenset()
+    """Parameters whose moments are kept in 8 bits or fewer."""
     loss: float | None = None
     loss_format: str = "fp32"
     loss_scale: float = 1.0
@@ -54,7 +56,7 @@ class Facts:
         """Merge in the facts of a higher rank."""
         self.settings = other.settings | self.settings
         self.loss = self.loss if other.loss is None else (self.loss or 0.0) + other.loss
-        for name in ("number_entries", "skipped", "used_random", "other_optimizers", "call_sites"):
+        for name in ("number_entries", "quantized", "skipped", "used_random", "other_optimizers", "call_sites"):
             setattr(self, name, getattr(self, name) | getattr(other, name))
 
 

@@ -152,7 +152,7 @@ class Masters:
         """Once the first step's backward passes are over."""
         for parameter in (each for each in parameters if each.grad is None and self.got_gradient(each)):
             arrived, weights = self._arrived[id(parameter)], _sample(parameter)
-            samples = {name: _sample(each) for name, each in attached(parameter).items()}
+            samples = {name: _sample(each) for name, each in attached(parameter).items() if id(each) not in self.held}
             # A gradient may begin as zeros, as that of LoRA's first matrix does.
             unlike = [
                 name for name, each in samples.items() if not (each.any() and torch.equal(each.to(weights), weights))

@@ -125,7 +125,7 @@ class StateReader:
                     continue
                 if slot.offset is None or entry.dim() == 0:
                     found |= {
-                        (slot.name, f"{key}_{part}".strip("_") if part else str(key)): shard
+                        (slot.name, f"{key}:{part}" if part else str(key)): shard
                         for part, shard in shards_of(entry).items()
                     }
                 elif entry.numel() == slot.holder.numel():
@@ -134,6 +134,15 @@ class StateReader:
 
     def quantized_state(self) -> list[str]:
         """The parameters whose moments the optimizer keeps in 8 bits or fewer."""
+        kinds = {
+            (type(e), e.dtype)
+            for own in self.local_optimizer.state.values()
+            if isinstance(own, dict)
+            for e in own.values()
+            if isinstance(e, Tensor)
+        }
+        if all(kind in PLAIN and dtype.itemsize > 1 for kind, dtype in kinds):  # spares most jobs a walk over the model
+            return []
         states = {slot.name: self.local_optimizer.state.get(slot.holder, {}).values() for slot in self.slots()}
         is_coarse = lambda entry: isinstance(entry, Tensor) and entry.dtype != torch.bool and is_quantized(entry)
         return [name for name, entries in states.items() if any(map(is_coarse, entries))]

@@ -33,6 +33,7 @@ def facts_of(headers: list[Header], named: Callable[[str, int], str]) -> Facts:
         settings=settings,
         loss=sum(losses) / len(losses) if losses else None,
         number_entries=frozenset(headers[-1].get("numbers", ())),
+        quantized=frozenset(named(n, rank) for rank, header in enumerate(headers) for n in header.get("quantized", ())),
         skipped=skipped,
         may_overflow=skipped or headers[0]["loss_scale"] != 1,
         used_random=any(header["dropout"] or header.get("random") for header in headers),

@@ -76,3 +76,27 @@ def test_deepspeed_in_bf16_shows_the_same_state_at_every_stage(deepspeed, name):
 
 def test_offloaded_gradients_are_read_after_their_simulated_copy_has_landed(deepspeed):
     assert paritylab.diff(deepspeed / "offload", deepspeed / "late-offload").verdict == "identical"
+
+
+WITHOUT_FP64 = """
+import sys, torch, paritylab, simulated_device
+simulated_device.install()
+simulated_device.has_fp64 = False
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()).bfloat16().to("sim")
+model.register_buffer("count", torch.arange(3).to("sim"))
+optimizer = torch.optim.Adam(model.parameters())
+with paritylab.record(sys.argv[1]):
+    for _ in range(2):
+        model(torch.ones(2, 4).bfloat16().to("sim")).sum().backward()
+        optimizer.step()
+try:
+    model.double()
+except TypeError:
+    print("refused")
+"""
+
+
+def test_a_device_without_fp64_is_recorded(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests")))}
+    done = run(sys.executable, "-c", WITHOUT_FP64, tmp_path / "run", env=environment)
+    assert "refused" in done.stdout and paritylab.load(tmp_path / "run").steps == 2, done.stderr

@@ -111,3 +111,16 @@ def test_a_planted_fault_is_found(stack):
     assert result.verdict == "diverged", result
     first = result.first
     assert re.fullmatch(stack.found, f"{first.step} {first.phase} {first.tensor} {first.signature}"), result
+
+
+def test_recordings_match_experts_that_each_rank_numbers_from_0(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, words in {"one": "", "two": "2"}.items():
+        run(sys.executable, "-m", "paritylab", "record", name, "--", *command("experts", words))
+    assert (result := paritylab.diff("one", "two")).ok, result
+
+
+def test_a_compiled_model_is_recorded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(sys.executable, "-m", "paritylab", "record", "compiled", "--", *command("inductor", "model"))
+    assert paritylab.load("compiled").steps == 3

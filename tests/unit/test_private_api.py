@@ -87,3 +87,9 @@ def test_each_way_in_is_seen(source, reserved):
 
 def test_public_and_own_names_pass(reserved):
     assert not trespasses("import torch; torch.__version__; self._base; result._log; row._replace(a=1)", reserved)
+
+
+def test_every_operator_of_c10d_that_returns_work_is_staged():
+    staged = set(torch_private.transfers())
+    assert {"allreduce_", "send", "recv_", "_allgather_base_"} <= staged and "monitored_barrier_" not in staged
+    assert ("gather_into_tensor_" in staged) == hasattr(torch.ops.c10d, "gather_into_tensor_")

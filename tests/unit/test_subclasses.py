@@ -43,7 +43,7 @@ def test_quantized_moments_are_read_as_their_parts():
         (2, 4), codes=torch.ones(2, 4, dtype=torch.uint8), scale=torch.ones(1)
     )
     reader = StateReader(model, optimizer)
-    assert {key.label for key in read_state(reader)} == {"weight", "weight.mean_codes", "weight.mean_scale"}
+    assert {key.label for key in read_state(reader)} == {"weight", "weight.mean:codes", "weight.mean:scale"}
     assert reader.quantized_state() == ["weight"]
 
 

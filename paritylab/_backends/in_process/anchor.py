@@ -101,9 +101,12 @@ class Anchor(Shared):
     def _write_optimizer_state(self, state: Snapshot, same_optimizer: bool) -> None:
         """Another optimizer's entries are taken only where the anchor has them too."""
         optimizer = self._optimizer(state) if self.trainer else None
+        own = self.trainer.wrapped.reader.quantized_state() if self.trainer else ()
+        if not same_optimizer and (own or state.facts.quantized):  # entries of one name may mean other things
+            optimizer = None
         for _, sources in self._delivered(state, state.keys(Kind.OPTIMIZER)):
-            assert optimizer is not None
-            optimizer.write(sources, may_add=same_optimizer)
+            if optimizer:
+                optimizer.write(sources, may_add=same_optimizer)
         if optimizer and same_optimizer:
             optimizer.keep_only(state.layout)
 
@@ -130,6 +133,10 @@ class Anchor(Shared):
             self.start = {key: reusable[key] if key in fits else new(shard) for key, shard in own.items()}
             if free_running and (loop := free_running.loop_state()):
                 loop.restore(trainer)
+            if free_running and free_running.trainer and state.facts.quantized:
+                self._optimizer(state).take_layout(
+                    writing.OptimizerWriter(free_running.trainer.wrapped.reader, frozenset(), {})
+                )
         for _, sources in self._delivered(state, state.keys(Kind.PARAMETER)):
             for key in sources.keys() & self.start.keys():
                 writing.fill(self.start[key], sources[key])
@@ -218,7 +225,10 @@ class Anchor(Shared):
             left = read_gradients(reader) if uncleared is None or uncleared else {}
             self.leftover = {key: shard for key, shard in left.items() if uncleared is None or key.name in uncleared}
         self.world.report(self.side.name, step, "waiting")
-        return Snapshot.of(self.world, shards, Facts(loss=trainer.loss_on_host()) if trainer else None)
+        if trainer is None:
+            return Snapshot.of(self.world, shards)
+        quantized = frozenset(trainer.wrapped.reader.quantized_state())
+        return Snapshot.of(self.world, shards, Facts(loss=trainer.loss_on_host(), quantized=quantized))
 
     @on_every_rank
     @muted()

@@ -310,6 +310,7 @@ class Trainer:
                 skipped=lowered or self.wrapped.skipped(),
                 metrics=self.wrapped.metrics(),
                 number_entries=self.wrapped.reader.number_keys(),
+                quantized=frozenset(self.wrapped.reader.quantized_state()),
                 other_optimizers=outside.unread_optimizers(others, storages(state)) if others else frozenset(),
             )
 

@@ -1,6 +1,6 @@
 """Writing state into a copy of a run. The candidate itself is never written to."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from paritylab._core.torch_private import own_buffers
 from paritylab._measure.assembly import joined
 from paritylab._state import Shard, StateReader, shard_of
 from paritylab._state.deepspeed import writing_gradients
-from paritylab._state.shards import Slot
+from paritylab._state.shards import Slot, shards_of
 
 Sources = Mapping[Key, Sequence[Shard]]
 """For each tensor, shards that cover what this rank holds of it."""
@@ -117,9 +117,16 @@ class OptimizerWriter:
         if key.name in self._held:
             self._state[self._held[key.name][0]][key.entry] = value
 
-    def keep_only(self, keys: Container[Key]) -> None:
+    def take_layout(self, other: "OptimizerWriter") -> None:
+        """Copy the entries that only the other has made so far. Quantized ones cannot be built from their values."""
+        own = self.entries()
+        for key, value in other.entries().items():
+            if key not in own:
+                self.put(key, value.clone() if isinstance(value, Tensor) else value)
+
+    def keep_only(self, keys: Iterable[Key]) -> None:
         """Remove the other entries. Parameters in one flat tensor share theirs, which stay if any needs them."""
-        entries = self.entries()
+        entries, keys = self.entries(), {key._replace(entry=key.entry.partition(":")[0]) for key in keys}
         needed = {(id(self._held[key.name][0]), key.entry) for key in entries if key in keys}
         for key, value in entries.items():
             holder = self._held[key.name][0]
@@ -131,6 +138,12 @@ class OptimizerWriter:
             if key.kind is not Kind.OPTIMIZER or key.name not in self._held:
                 continue
             state = self._state[self._held[key.name][0]]
+            entry, _, part = key.entry.partition(":")
+            if part and key.entry not in state:  # of a quantized tensor, which only its own optimizer can make
+                own = shards_of(state[entry]).get(part) if entry in state else None
+                if own and own.region.shape == shards[0].region.shape:
+                    fill(own, shards)
+                continue
             if key.entry not in state and not may_add:
                 continue
             # Another optimizer in a list may keep a tensor under the same word.

@@ -265,9 +265,6 @@ class JobBackend(AnchoredTapes):
             optimizer_anchored=False,
             passes_in_update=bool(self._follower.headers[0].get("passes_in_update")),
             own_gradient_errors=self._gradient_errors,
-            quantized=tuple(
-                {name for rank in side.headers for name in rank.get("quantized", ())} for side in self._sides
-            ),
         )
 
     def end_update(self, context: StepContext, attributes: Attributes) -> None:

@@ -179,7 +179,7 @@ class TapeWriter(Action):
         new = [network for network in job.networks if network.prefix not in self._announced]
         self._announced |= {network.prefix for network in new}
         names = {network.prefix: list(JobReader([network._replace(prefix="")]).parameters()) for network in new}
-        each_step = {"networks": names, "unread": list(job.unread), "quantized": reader.quantized_state()}
+        each_step = {"networks": names, "unread": list(job.optimized.unread), "quantized": reader.quantized_state()}
         if not opening:
             return each_step
         about = describe_job(job.networks, reader, job.first, twin=False)
