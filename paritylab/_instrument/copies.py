@@ -44,7 +44,7 @@ class Copies:
     def lists(self, networks: list[Network], reader: JobReader, held: list[Tensor], at_once: bool) -> list[Shadow]:
         """The same for lists and dicts of tensors. One that is only near the weights may be an old checkpoint."""
         holders, found = [slot.holder for slot in reader.own_slots()] + held, []
-        known = [each for holder in holders for each in (holder, holder.grad, *vars(holder).values())]
+        known = [each for holder in holders for each in (holder, holder.grad)]
         known += [
             each
             for state in reader.local_optimizer.state.values()
@@ -71,8 +71,6 @@ class Copies:
         for root in [root for root, probe in self._waiting.items() if probe.has_changed()]:
             del self._waiting[root]
             if isinstance(root, Shadow) and root in self._unlike:
-                self._remark(
-                    f"`{root.variable.name}`, which holds a changing tensor for each weight, outside the optimizer."
-                )
+                self._remark(f"`{root.label}`, which holds a changing tensor for each weight, outside the optimizer.")
             else:
                 yield root

@@ -17,7 +17,7 @@ from paritylab._state import is_a, unwrapped
 # How far the search for networks goes: a trainer's callback's average lies five objects deep.
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 6, 2000, 256
 _NOT_FOLLOWED = (type, types.ModuleType, types.FunctionType, Tensor)
-_LEAVES = (*_NOT_FOLLOWED, str, bytes, int, float, type(None))
+_LEAVES = (type, types.ModuleType, str, bytes, int, float, type(None))
 
 
 def _weight(module: nn.Module) -> tuple[int, int]:
@@ -91,10 +91,27 @@ def is_copy(module: nn.Module, original: nn.Module) -> bool:
     return first <= second or second <= first
 
 
+def _filled(name: str, place: Any, owner: Any = None) -> list[tuple[str, Any]]:
+    """What is in a closure's cell, or in a slot of `owner`. Either may be empty."""
+    try:
+        return [(name, place.cell_contents if owner is None else place.__get__(owner))]
+    except (AttributeError, ValueError):
+        return []
+
+
 def _members(value: Any) -> list[tuple[Any, Any]]:
     """What a list, a dict or an object holds, each with its index, key or attribute name."""
     if type(value) in (list, tuple):
         return list(enumerate(value[:_MOST_MEMBERS]))
+    if type(value) is types.MethodType:
+        return [("self", value.__self__)]
+    if type(value) is types.FunctionType and not str(value.__module__).startswith(("torch.", "paritylab._")):
+        return [
+            member for each in zip(value.__code__.co_freevars, value.__closure__ or ()) for member in _filled(*each)
+        ]
+    if "__slots__" in vars(type(value)) and not type(value).__dictoffset__:
+        slots = (each for each in vars(type(value)).items() if type(each[1]) is types.MemberDescriptorType)
+        return [member for name, slot in slots for member in _filled(name, slot, value)]
     if type(value) is not dict:
         is_own = str(type(value).__module__).startswith("paritylab._")
         if is_own or issubclass(type(value), _NOT_FOLLOWED) or not type(value).__dictoffset__:

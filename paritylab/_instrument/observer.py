@@ -177,7 +177,7 @@ class Observer:
         """Read this network from now on, under the name of the variable that holds it."""
         if not self.is_new(root):
             return
-        names: dict[nn.Module, str] = {root: root.variable.name} if isinstance(root, Shadow) else modules_in_reach()
+        names: dict[nn.Module, str] = {root: root.label} if isinstance(root, Shadow) else modules_in_reach()
         name = names.get(root) or names.get(unwrapped(root)) or type(unwrapped(root)).__name__
         taken = {other.partition(".")[0] for other in self.reader.modules()}
         name = next(free for number in range(len(taken) + 1) if (free := f"{name}{number or ''}") not in taken)

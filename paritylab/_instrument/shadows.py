@@ -1,6 +1,7 @@
-"""Averages of the weights that a script keeps in a list or dict of tensors, as diffusers' EMAModel does."""
+"""Averages of the weights that are no module: a list as in diffusers' EMAModel, a dict, a vector, or attributes."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from paritylab._core.torch_private import own_buffers, own_parameters
 from paritylab._instrument.discovery import Variable, variables_in_reach
 from paritylab._state import original_name, shard_of
-from paritylab._state.shards import sample_of
+from paritylab._state.masters import attached
+from paritylab._state.shards import PLAIN, sample_of
 
+Weights = Mapping[str, Tensor]
 _NEAR = 0.5
 """An average is nearer to the weights than this share of their norm. A momentum or a gradient is not."""
 
@@ -18,24 +21,22 @@ _NEAR = 0.5
 class Shadow(nn.Module):
     """The tensors as a network of their own, each under the name of the parameter that it stands for."""
 
-    def __init__(self, variable: Variable, keys: dict[str, Any]) -> None:
-        """`keys` has, for each parameter's name, the index or key of its tensor."""
+    def __init__(self, label: str, read: Callable[[], Weights]) -> None:
         super().__init__()
-        self.variable, self._keys = variable, keys
+        self.label, self._read = label, read
         self.refresh()
 
     def refresh(self) -> None:
         """The script may have replaced a tensor, or the whole list."""
-        tensors = _tensors(self.variable.current())
-        own_parameters(self).update({name: tensors[key] for name, key in self._keys.items() if key in tensors})
+        own_parameters(self).update(self._read())
 
-    def distance(self, weights: Mapping[str, Tensor]) -> float:
+    def distance(self, weights: Weights) -> float:
         """How far it is from the weights, as a share of their norm."""
         pairs = [(_sample(weights[name]), _sample(own)) for name, own in own_parameters(self).items()]
         gaps = torch.cat([(weight - own.to(weight)).float().cpu() for weight, own in pairs])
         return float(gaps.norm() / torch.cat([weight.float().cpu() for weight, _ in pairs]).norm())
 
-    def is_near(self, weights: Mapping[str, Tensor]) -> bool:
+    def is_near(self, weights: Weights) -> bool:
         return self.distance(weights) < _NEAR
 
 
@@ -59,27 +60,29 @@ def _tensors(value: Any) -> dict[Any, Tensor]:
     return found
 
 
-def _keys(tensors: dict[Any, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The key of each parameter's tensor, if all trained parameters have one. They go by name, or else in order."""
-    trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-    named = {original_name(key).removeprefix("module.") if type(key) is str else key: key for key in tensors}
-    by_key = {name: named[key] for name, weight in weights.items() for key in (name, id(weight)) if key in named}
-    shaped = [key for key, tensor in tensors.items() if tensor.dim()]
-    in_order = ([name for name, weight in chosen.items() if weight.dim()] for chosen in (weights, trained))
-    options = [dict(zip(names, shaped)) for names in in_order if len(names) == len(shaped)]
-    for keys in [by_key] * (by_key.keys() >= trained.keys()) + options:
-        if all(_fits(tensors[key], weights[name]) for name, key in keys.items()):
-            return keys
-    return {}
-
-
 def _fits(tensor: Tensor, weight: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return (
-        is_dense
-        and shard_of(tensor).region == shard_of(weight).region
-        and tensor.is_floating_point() == weight.is_floating_point()
-    )
+    is_alike = tensor.is_floating_point() == weight.is_floating_point()
+    return is_dense and is_alike and shard_of(tensor).region == shard_of(weight).region
+
+
+def _standing_for(weights: Weights, value: Any) -> Weights:
+    """The tensor in `value` for each weight. They go by name, or else in order, for all weights or the trained ones."""
+    if not (tensors := _tensors(value)) and not (type(value) in PLAIN and value.dim() == 1 and value.numel() > 1):
+        return {}
+    choices = weights, {name: weight for name, weight in weights.items() if weight.requires_grad}
+    options: list[Weights] = []
+    if tensors:
+        named = {original_name(key).removeprefix("module.") if type(key) is str else key: key for key in tensors}
+        options.append({n: tensors[named[key]] for n, w in weights.items() for key in (n, id(w)) if key in named})
+        shaped = [tensor for tensor in tensors.values() if tensor.dim()]
+        in_order = ([name for name, weight in chosen.items() if weight.dim()] for chosen in choices)
+        options += [dict(zip(names, shaped)) for names in in_order if len(names) == len(shaped)]
+    for chosen in () if tensors else choices:
+        if len(chosen) > 1 and sum(sizes := [weight.numel() for weight in chosen.values()]) == value.numel():
+            parts = zip(chosen.items(), value.detach().split(sizes))
+            options.append({name: part.view(weight.shape) for (name, weight), part in parts})
+    return next((own for own in options if own and all(_fits(own[name], weights[name]) for name in own)), {})
 
 
 def address(tensor: Tensor) -> int:
@@ -87,17 +90,34 @@ def address(tensor: Tensor) -> int:
     return values.data_ptr() if values.layout == torch.strided else 0
 
 
-def shadows_in_reach(weights: Mapping[str, Tensor], known: set[int], passed_over: set[Any]) -> Iterator[Shadow]:
-    """Each list or dict with a tensor for every trained weight, unless it shares the `known` addresses.
+def _in_variable(weights: Weights, variable: Variable) -> Weights:
+    return _standing_for(weights, variable.current())
+
+
+def _in_attribute(weights: Weights, attribute: str) -> Weights:
+    return {name: own[attribute] for name, weight in weights.items() if attribute in (own := attached(weight))}
+
+
+def shadows_in_reach(weights: Weights, known: set[int], passed_over: set[Any]) -> Iterator[Shadow]:
+    """Each collection of tensors that could stand for the weights, unless it shares the `known` addresses.
 
     A variable that has once done so, such as a list of the gradients, is added to those that are `passed_over`.
     """
+
+    def is_new(tensors: Weights) -> bool:
+        own = {address(tensor) for name, tensor in tensors.items() if weights[name].requires_grad} - {0}
+        was_unknown = bool(own) and own.isdisjoint(known)
+        known.update(own)
+        return was_unknown
+
+    for attribute in dict.fromkeys(name for weight in weights.values() for name in attached(weight)):
+        shadow = Shadow(attribute, read := functools.partial(_in_attribute, weights, attribute))
+        if is_new(read()) and shadow.is_near(weights):  # any other is a gradient
+            yield shadow
     for variable in variables_in_reach():
         place = variable.code, tuple(key if type(key) in (str, int) else id(key) for key in variable.path)
-        if place not in passed_over and (tensors := _tensors(variable.value)) and (keys := _keys(tensors, weights)):
-            own = {address(tensors[key]) for name, key in keys.items() if weights[name].requires_grad} - {0}
-            if own and own.isdisjoint(known):
-                known |= own
-                yield Shadow(variable, keys)
+        if place not in passed_over and (tensors := _standing_for(weights, variable.value)):
+            if is_new(tensors):
+                yield Shadow(variable.name, functools.partial(_in_variable, weights, variable))
             else:
                 passed_over.add(place)

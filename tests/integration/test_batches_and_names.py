@@ -24,7 +24,10 @@ def test_batches_are_replayed_without_a_loader(reference, candidate):
     assert where(compare(reference, f"{candidate} fault", batches="taped")) == FAULT
 
 
-@pytest.mark.parametrize(("reference", "candidate"), [("", "more-rows"), ("counted", "counted other-seed")])
+@pytest.mark.parametrize(
+    ("reference", "candidate"),
+    [("", "more-rows"), ("counted", "counted other-seed"), ("counted int", "counted int other-seed")],
+)
 def test_a_replay_that_falls_short_says_so(reference, candidate):
     result = compare(reference, candidate, batches="taped")
     assert result.reason_codes == ("not_replayed",) and "was given the batches" not in str(result), result

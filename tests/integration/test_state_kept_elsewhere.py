@@ -49,6 +49,13 @@ def test_an_average_in_a_dict_is_compared_although_the_script_replaces_it():
     assert where(compare("average", "average faster")) == (2, "parameter", "average.0.weight")
 
 
+@pytest.mark.parametrize("place", ["closure", "vector", "attributes"])
+def test_a_dead_average_is_found_wherever_it_is_kept(place):
+    live, dead = (forked_job("averages.py", f"{place} {word}") for word in ("live", "dead"))
+    assert paritylab.compare(live, live, 3).verdict == "identical"
+    assert where(paritylab.compare(live, dead, 3)) == (0, "parameter", "kept.0.weight")
+
+
 def test_tensors_that_only_one_side_keeps_or_that_are_no_average_are_named():
     result = compare("velocity", "average")
     assert result.ok and "average.0.weight" in str(result) and "`velocity`" in str(result), result

@@ -55,7 +55,10 @@ for _ in range(3):
         if "by-hand" in words:
             loss = -logits.log_softmax(1)[torch.arange(len(logits)), targets.flatten()].mean()
         elif "counted" in words:
-            loss = F.cross_entropy(logits, targets.flatten(), reduction="sum") / (targets > 9).sum()
+            count = (targets > 9).sum()
+            loss = F.cross_entropy(logits, targets.flatten(), reduction="sum") / (
+                int(count) if "int" in words else count
+            )
         else:
             loss = F.cross_entropy(logits, targets.flatten())
         (loss / parts).backward()

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import paritylab
+from paritylab._core import torch_private
 
 PACKAGE = Path(paritylab.__file__).parent
 HOME = PACKAGE / "_core" / "torch_private.py"

@@ -105,7 +105,12 @@ class Caveats:
         headers = [side.headers for side in self._sides]
         others = other_model_input(headers[0], headers[1], set()) or other_model_input(headers[1], headers[0], set())
         in_passes = [found for found in record.findings if found.phase in _PASSES]
-        if doubt := runs.not_replayed(record.step, follower.label, follower.headers, bool(others), bool(in_passes)):
+        tape = self._leader.tape
+        led = (rank for substep in range(tape.substeps if in_passes else 0) for rank in tape.substep(substep).headers)
+        vary = len({tuple(rank.get("factors", ())) for rank in led}) > 1
+        if doubt := runs.not_replayed(
+            record.step, follower.label, follower.headers, bool(others), bool(in_passes), vary
+        ):
             record.remarks.doubts += [doubt] * ("failed" not in self._replayed)
             self._replayed.add("failed")
         if "failed" in self._replayed:

@@ -5,6 +5,7 @@ one of torch's functions, as the labels do in `cross_entropy(logits, labels)`. E
 *stream* of rows, which the follower's ranks cut up again.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,7 @@ from paritylab._store import tensor_files
 from paritylab._store.tape import Tape
 
 _FIRST_STREAM = "call0.0"
+_SCALING = re.compile("mul|div")
 
 
 def _is_data(tensor: Tensor) -> bool:
@@ -54,6 +56,8 @@ class _Calls(Action):
         self._derived = WeakIdKeyDictionary()
         """What the script has computed from those, or from the model's results."""
         self._targets, self._in_pass = 0, False
+        self._factors: set[float] = set()
+        """The Python numbers by which this sub-step has multiplied or divided results of the model."""
 
     def _exchange(self, stream: str, tensor: Tensor) -> Tensor:
         raise NotImplementedError
@@ -97,8 +101,9 @@ class _Calls(Action):
         tensors = list(named_tensors((args, kwargs)).values())
         with without_torch_functions():
             from_model = any(each.grad_fn is not None for each in tensors)
-            if from_model and not getattr(function, "__name__", "").endswith("backward"):
+            if from_model and not (name := getattr(function, "__name__", "")).endswith("backward"):
                 self._job.guarded(self._targets_met, tensors)
+                self._factors |= {each for each in args if isinstance(each, int | float) and _SCALING.search(name)}
         args, kwargs = self._replaced((args, kwargs))
         output = function(*args, **kwargs)
         if from_model or any(each in self._given or each in self._derived for each in tensors):
@@ -120,6 +125,10 @@ class _Calls(Action):
 
     def before_reading(self) -> None:
         remove_function_mode(self._mode)
+
+    def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
+        factors, self._factors = self._factors, set()
+        return {"factors": sorted(map(float, factors))}
 
 
 class StoreCalls(_Calls):
@@ -212,4 +221,4 @@ class ReplayCalls(_Calls):
 
     def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         notes, self._notes = self._notes, {}
-        return notes | {"from_loader": self._loaders.has_replaced}
+        return super().header_fields(unscale, opening) | notes | {"from_loader": self._loaders.has_replaced}

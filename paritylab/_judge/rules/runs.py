@@ -57,13 +57,18 @@ def files_changed(read: Sequence[set[tuple[str, int]]]) -> Doubt | None:
     return Reason.FILES_CHANGED(files=listed(changed)) if changed else None
 
 
-def not_replayed(step: int, side: str, ranks: Sequence[Header], other_input: bool, departs: bool) -> Doubt | None:
-    """Under batches="taped", nothing that departs is a finding unless the follower had the leader's whole batch."""
+def not_replayed(
+    step: int, side: str, ranks: Sequence[Header], other_input: bool, departs: bool, factors_vary: bool
+) -> Doubt | None:
+    """Under batches="taped", nothing that departs is a finding unless the follower had the leader's whole batch.
+
+    If the leader's loss `factors_vary` from step to step, they are likely to be counts of its own tokens.
+    """
     if other_input:
         why = "the rows that its model was called with do not fit this side's calls"
     elif departs and any(rank.get("not_replayed") for rank in ranks):
         why = "the targets of its loss do not fit this side's"
-    elif departs and any(rank.get("own_counts") for rank in ranks):
+    elif departs and any(rank.get("own_counts") or (factors_vary and rank.get("replayed")) for rank in ranks):
         why = "the loss uses a number, such as a count of tokens, that this side took from its own batch"
     else:
         return None
