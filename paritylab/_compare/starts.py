@@ -1,6 +1,7 @@
 """Comparing what anchoring would hide by copying it: the starting state, ties, formats, and what a resume loads."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from itertools import product
 
@@ -16,14 +17,29 @@ from paritylab._judge import Reason, Terms
 from paritylab._judge.rules import state as rules
 from paritylab._measure import Snapshot
 
+_SLICES = (
+    "If each rank holds a slice of it, `check` can place the slices by their starting values. Both scripts must then "
+    "load the same weights, and the sliced side must not be a tape"
+)
+
 
 def check_shapes(candidate: Start, reference: Start, may_convert: bool) -> None:
     for name, expected in reference.shapes.items():
         if (seen := candidate.shapes.get(name, expected)) != expected:
             hint = diagnosis.convert_hint(name, name, seen, expected)
+            sizes = sorted(map(math.prod, (seen, expected)))
+            if (
+                not may_convert
+                and sizes[0]
+                and sizes[1] % sizes[0] == 0
+                and len(candidate.owners | reference.owners) > 1
+            ):
+                hint = _SLICES
+            elif not may_convert:
+                hint = "Compare two versions of one architecture"
             raise RecipeError(
                 f"The two models differ in shape: {name} is {list(expected)} in the reference and {list(seen)} in the "
-                f"candidate. {hint if may_convert else 'Compare two versions of one architecture'}."
+                f"candidate. {hint}."
             )
 
 

@@ -26,7 +26,7 @@ _JUMP, _LEAST_SPLIT = 4.0, 1e-3
 
 def for_scripts(found: Finding) -> Finding:
     """The finding, without the advice that only a recipe can follow."""
-    advice = "result.locate() finds the code at fault. Or change one option of the command at a time."
+    advice = "result.locate() (--locate) finds the code at fault. Or change one option of the command at a time."
     return replace(found, advice=advice) if found.advice == UNKNOWN.next_step else found
 
 

@@ -18,7 +18,7 @@ class Pattern(Enum):
     DIFFERENT_INPUT = "different input", "Check the sampler's seed and epoch, and what a resume restores of them."
     DIFFERENT_SETTING = "different setting", ("Check the optimizer's arguments, how often the scheduler steps, and how "
         "groups are chosen after wrapping.")
-    DIFFERENT_START = "different start", "Load the same weights into both models, or pass same_start=True to compare."
+    DIFFERENT_START = "different start", "Load the same weights on both sides, or pass same_start=True (--same-start)."
     DOES_NOT_REPEAT = "does not repeat", ("Look for a copy that nobody waits for, a reused buffer, or an unseeded "
         "generator.")
     EQUAL_ACROSS_RANKS = "equal across ranks", "Give each rank its own part: check `split`, or the DistributedSampler."
@@ -33,7 +33,8 @@ class Pattern(Enum):
         "loaded.")
     NON_FINITE = "non-finite", ("Look for overflow in a half format, a division by zero, or memory that was never "
         "written.")
-    NOT_REDUCED = "not reduced", ("Check no_sync, and whether zero_grad(set_to_none=True) cuts gradients off from "
+    NOT_REDUCED = "not reduced", ("Look for a missing all-reduce. "
+        "Check no_sync, and whether zero_grad(set_to_none=True) cuts gradients off from "
         "their buckets.")
     NOT_UPDATED = "not updated", "Build the optimizer after wrapping, from the wrapped model's parameters."
     ONE_MICROBATCH = "one microbatch", "Accumulate: zero the gradients once per step, not once per microbatch."

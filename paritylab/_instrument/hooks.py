@@ -57,7 +57,7 @@ def _forward(job: Observer, original: Handler, module: Any, /, *args: Any, **kwa
     with job.inside("forward"):
         output = job.wrapped("run_model", original)(module, *args, **kwargs)
     job.tell(job.module_returned, module, (args, kwargs), output)
-    job.tell(job.model_returned)
+    job.tell(job.model_returned, output)
     return output
 
 

@@ -31,7 +31,7 @@ from paritylab._instrument.optimized import Optimized
 from paritylab._instrument.patches import Handler, Patches
 from paritylab._instrument.probes import WeightProbe
 from paritylab._instrument.shadows import Shadow
-from paritylab._instrument.substep import SubStep
+from paritylab._instrument.substep import Results, SubStep
 from paritylab._state import Shards, held_by, read_gradients, shard_of, unwrapped
 from paritylab._state.optimizers import innermost
 from paritylab._state.shards import Slot
@@ -76,7 +76,7 @@ class Observer:
         """The same before the first forward pass. A wrapper that only swaps weights in and out restores these."""
         self.remarks: list[str] = []
         self.active = self.seen_backward = self.expects_optimizer = False
-        self.keeps_inputs = False
+        self.keeps_inputs, self.results = False, Results()
         self.optimizers_built = 0
         self.steps = 0
         """The number of steps whose update has begun."""
@@ -282,10 +282,11 @@ class Observer:
                 self._probed_at_call = WeightProbe(lambda: trained) if trained else None
             for action in self._while_active():
                 action.model_given(module, arguments)
-            self.substep.add_inputs(arguments, rank_and_size()[0], self.keeps_inputs)
+            self.substep.add_inputs(arguments, rank_and_size()[0], self.keeps_inputs, self.results)
             self.substep.streams.append(self.generators.mark())
 
-    def model_returned(self) -> None:
+    def model_returned(self, output: Any) -> None:
+        self.results.add(output)
         self.substep.random |= self.generators.drawn_from()
 
     def module_called(self, module: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """What the observer gathers during one sub-step: its inputs, losses, loss scale and optimizer settings."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,13 @@ from torch import Tensor
 
 from paritylab._core import GRADIENTS, Key, Kind, format_of, named_tensors
 from paritylab._core.digests import digest_of
-from paritylab._core.torch_private import counted_targets, has_unscaled, scale_on_device, uncompiled
+from paritylab._core.torch_private import (
+    counted_targets,
+    has_unscaled,
+    in_functorch_transform,
+    scale_on_device,
+    uncompiled,
+)
 from paritylab._core.trees import row_digests
 from paritylab._state import shard_of
 from paritylab._store.downloads import Later
@@ -51,6 +58,24 @@ def _tokens(values: Tensor) -> tuple[list[list[int]], np.ndarray]:
 
 def _rows(values: Tensor) -> list[int]:
     return row_digests(values).get("batch", [])
+
+
+class Results:
+    """What a job's models have returned. Detached and passed in again, as an LSTM's state is, it is still no data."""
+
+    def __init__(self) -> None:
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def add(self, output: Any) -> None:
+        computed = (each for each in named_tensors(output).values() if _is_plain(each) and each.grad_fn is not None)
+        self._storages.update(each.untyped_storage() for each in computed)
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return _is_plain(tensor) and tensor.untyped_storage() in self._storages
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not in_functorch_transform()
 
 
 @dataclass
@@ -101,14 +126,17 @@ class SubStep:
     found_inf: Later = field(default_factory=Later)
     groups: list[dict[str, Any]] = field(default_factory=list)
 
-    def add_inputs(self, arguments: list[Any], rank: int, keep_values: bool) -> None:
+    def add_inputs(self, arguments: list[Any], rank: int, keep_values: bool, results: Results) -> None:
         positional, keywords = arguments
         given = named_tensors({**dict(enumerate(positional)), **keywords}, "input")
         # Activations that pass between top-level modules are no data.
         data = {name: shard_of(t) for name, t in given.items() if t.grad_fn is None and not (t.is_nested or t.is_meta)}
         for name, (values, _) in data.items():
             kind = f"{values.dtype}{list(values.shape[1:])}"
-            entry = self.inputs.setdefault(f"{name} {kind}", {"name": name, "kind": kind, "rows": []})
+            carried = {"carried": True} if values in results else {}
+            entry = self.inputs.setdefault(
+                f"{name} {kind} {carried}", {"name": name, "kind": kind, "rows": [], **carried}
+            )
             entry["rows"].append(self.packer.downloads.add(values.to_dense(), _rows))
         ids = (t for t, _ in data.values() if t.dim() == 2 and t.dtype in (torch.int32, torch.int64))
         if (first := next(ids, None)) is not None and first.numel() and not first.is_sparse:

@@ -150,9 +150,14 @@ class ModuleComparison:
         """Positions that the loss depends on. Kernels differ freely on padding."""
         gradient, output = self.expected["gradients"].get(call), self.expected["outputs"][call]
         once = call[1] == 0 and (call[0], 1) not in self.expected["outputs"]
-        if not (once and self._ordered) or gradient is None or gradient.shape != output.shape or not gradient.any():
+        if not (once and self._ordered):
             return True
-        return gradient != 0
+        if gradient is not None and gradient.shape == output.shape and gradient.any():
+            return gradient != 0
+        # It has no gradient yet, as before a LoRA matrix of zeros. The first module that has one shows the padding.
+        gradients = (self.expected["gradients"].get(other) for other in self.expected["outputs"])
+        alike = (each for each in gradients if each is not None and output.ndim == 3 and each.shape == output.shape)
+        return next((each != 0 for each in alike if each.any()), True)
 
     def _departure(self, kind: str, call: Call, noise: list[Joined]) -> Departure | None:
         seen = self.seen[kind][call]

@@ -156,7 +156,9 @@ class Outcome:
         if not self._upcast or self.tolerance != "auto":
             return ""
         run = "with both runs upcast to fp32" if found.upcast else f"in the runs as they are, in {coarse}"
-        if found.phase in ("init", "input") or not (np.isfinite(found.error) and is_half(coarse)):
+        if found.phase in ("init", "input", "parameter", "optimizer") or not (
+            np.isfinite(found.error) and is_half(coarse)
+        ):
             return f", seen {run}"
         row = rows.at(found.series, found.step)
         rounding = rows["floor"][row] if row is not None and rows["floor"][row] > 0 else EPSILON[coarse] / 2

@@ -33,6 +33,13 @@ def test_a_replay_that_falls_short_says_so(reference, candidate):
     assert result.reason_codes == ("not_replayed",) and "was given the batches" not in str(result), result
 
 
+@pytest.mark.parametrize("batches", ["own", "taped"])
+@pytest.mark.parametrize("sides", [("", "reset"), ("reset", "")])
+def test_state_that_a_model_carries_over_is_no_data(sides, batches):
+    result = paritylab.compare(*(forked_job("recurrent.py", words) for words in sides), 3, batches=batches)
+    assert where(result)[:2] == (1, "forward"), result
+
+
 def test_packed_rows_are_no_other_input():
     assert compare("", "packed").ok
     assert where(compare("", "packed leaky"))[:2] != (0, "input")

@@ -76,14 +76,16 @@ class _Calls(Action):
         return map_tensors(lambda tensor: tensor if (new := self._given.get(tensor)) is None else new, tree)
 
     def _unknown(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [each for each in tensors if _is_data(each) and each not in self._given and each not in self._derived]
+        known = self._given, self._derived, self._job.results
+        return [each for each in tensors if _is_data(each) and not any(each in own for own in known)]
 
     def model_given(self, module: nn.Module, arguments: list[Any]) -> None:
         remove_function_mode(self._mode)
         self._in_pass = True
         tensors = named_tensors([arguments[0], sorted(arguments[1].items())]).values()
-        for number, tensor in enumerate(each for each in self._unknown(list(tensors)) if each.dim()):
-            self._exchanged(f"call{self._modules.setdefault(module, len(self._modules))}.{number}", tensor)
+        for number, tensor in enumerate(each for each in tensors if each.dim()):
+            if self._unknown([tensor]):
+                self._exchanged(f"call{self._modules.setdefault(module, len(self._modules))}.{number}", tensor)
         arguments[:] = self._replaced(arguments)
 
     def run_model(self, forward: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -71,7 +71,12 @@ def other_model_input(candidate: list[Header], reference: list[Header], earlier:
     if _are_regrouped(candidate, reference):
         return None
     expected: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for entry in (entry for rank in reference for entry in rank["inputs"]):
+    # An argument that either side carries over from its model's own output is no data.
+    carried = {entry["name"] for rank in candidate + reference for entry in rank["inputs"] if entry.get("carried")}
+    fed = {entry["name"] for rank in candidate for entry in rank["inputs"] if not entry.get("carried")}
+    for entry in (entry for rank in reference for entry in rank["inputs"] if not entry.get("carried")):
+        if entry["name"] in carried - fed:
+            continue
         expected[entry["name"], entry["kind"]].update(entry["rows"])
     given = [entry for rank in candidate for entry in rank["inputs"]]
     for (name, kind), rows in expected.items():
