@@ -345,7 +345,7 @@ def test_the_report_reads_offline_without_javascript(browser, report):
 
 
 def test_reports_read_on_a_phone(browser, report, tmp_path):
-    grid = {"seed": [0, 1], "precision": ["fp8"], "checkpoint_kind": ["torch", "reentrant"]}
+    grid = {"seed": [0, 1], "precision": ["fp4"], "checkpoint_kind": ["torch", "reentrant"]}
     paritylab.sweep(paritylab.examples.mlp(), grid, 1, progress=False).to_html(tmp_path / "sweep.html")
     page = browser.new_page(viewport={"width": 390, "height": 800})
     lines = "e => { const r = new Range(); r.selectNodeContents(e); return r.getClientRects().length }"

@@ -148,7 +148,7 @@ def test_a_plan_can_be_typed_as_the_dict_that_its_message_shows(shell):
 
 
 def test_sweep(shell, tmp_path):
-    swept = shell.run_line_magic("parity_sweep", "mine --steps 2 --grid microbatches=1,2 precision=fp32,fp8")
+    swept = shell.run_line_magic("parity_sweep", "mine --steps 2 --grid microbatches=1,2 precision=fp32,fp4")
     assert list(swept.table.verdict) == ["identical", "invalid"] * 2
     whole, split = (cell.result for cell in swept.cells[::2])
     assert not whole.notes and "Both sides split the batch into 2 parts" in split.notes[0]

@@ -18,7 +18,7 @@ from paritylab.examples import mlp
         (lambda: mlp().replace(model=torch.nn.Linear(1, 1)), r"lambda: MyNet\(\)"),
         (lambda: mlp().replace(loss=lambda model: 0), "lambda model, batch"),
         (lambda: mlp().replace(engine=DDP), "instance"),
-        (lambda: mlp().replace(precision="fp8"), "'fp32', 'tf32', 'bf16', 'fp16'"),
+        (lambda: mlp().replace(precision="fp4"), "'fp32', 'tf32', 'bf16', 'fp16'"),
         (lambda: mlp().replace(microbatches=0), "at least 1, but got 0"),
         (lambda: mlp().replace(loss_weight="mean"), "'rows', 'sum' or a function"),
         (lambda: mlp().replace(world_size=2), "no field 'world_size'"),

@@ -64,8 +64,9 @@ class JudgedPair:
             if pair.other.tape.substeps < substeps:
                 return
             self._jobs.gate()
-            for side in pair[:2]:
+            for side, other in (pair[:2], pair[1::-1]):
                 side.look_at(step)
+                side.leave_out_idle_copies(other)
             yield step
 
     def _begin(self, pair: Pair) -> ComparisonLoop:

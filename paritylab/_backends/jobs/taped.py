@@ -152,7 +152,7 @@ class TapedSide:
     ) -> None:
         """A follower's tape refers to its `leader`'s. `precision` is a coarser format that could not be seen."""
         self.label, self.tape, self.leader, self._precision = label, tape, leader, precision
-        self._ignore = ignore
+        self._ignore, self._left_out = ignore, tuple[str, ...]()
         self.ignored: dict[str, list[str]] = {}
         """Each name that has been left out so far, with the patterns that fit it."""
         self.first_step = 0
@@ -210,6 +210,13 @@ class TapedSide:
     def _named(self, name: str, rank: int) -> str:
         return on_rank(name, rank) if name in self.by_rank else name
 
+    def leave_out_idle_copies(self, other: "TapedSide") -> None:
+        """A copy of the weights that never changes, and that the other side lacks, is a checkpoint or the like."""
+        first, last = self.tape.substep(0), self.tape.substep(self.tape.substeps - 1)
+        lone = {prefix for rank in first.headers for prefix in rank.get("shadows", ())} - other.tape.networks.keys()
+        digests = lambda held, prefix: [e.digest for key in held if key.name.startswith(prefix) for e in held[key]]
+        self._left_out = tuple(each for each in lone if digests(first.start, each) == digests(last.tensors, each))
+
     def _is_ignored(self, name: str) -> bool:
         if patterns := [each for each in self._ignore if fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*")]:
             self.ignored[name] = patterns
@@ -219,7 +226,7 @@ class TapedSide:
         """The entries under the comparison's names. A follower's "same" entries get the leader's as their sources."""
         found: Entries = {}
         for key, entries in own.items():
-            if self._is_ignored(key.name):
+            if key.name.startswith(self._left_out) or self._is_ignored(key.name):
                 continue
             of_leader = sources.get(key, [])
             for entry in entries:

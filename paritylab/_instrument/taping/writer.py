@@ -13,6 +13,7 @@ from paritylab._instrument.action import Action
 from paritylab._instrument.discovery import has_parameters
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
+from paritylab._instrument.shadows import Shadow
 from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan
@@ -105,7 +106,7 @@ class TapeWriter(Action):
         if not (self._started or self._follower):
             self._check_room()
         # Master weights that have only now been found take the place of what was read for their parameters.
-        reader, stepped = self._job.reader, self._job.substep.trained
+        reader, stepped = self._job.reader, set() if optimizer is None else self._job.substep.trained
         holders = {
             slot.name: (id(slot.holder), slot.value.region) for slot in reader.slots() if slot.parameter is not None
         }
@@ -179,7 +180,13 @@ class TapeWriter(Action):
         new = [network for network in job.networks if network.prefix not in self._announced]
         self._announced |= {network.prefix for network in new}
         names = {network.prefix: list(JobReader([network._replace(prefix="")]).parameters()) for network in new}
-        each_step = {"networks": names, "unread": list(job.optimized.unread), "quantized": reader.quantized_state()}
+        shadows = [network.prefix for network in job.networks if isinstance(network.root, Shadow)]
+        each_step = {
+            "networks": names,
+            "shadows": shadows,
+            "unread": list(job.optimized.unread),
+            "quantized": reader.quantized_state(),
+        }
         if not opening:
             return each_step
         about = describe_job(job.networks, reader, job.first, twin=False)
