@@ -39,6 +39,9 @@ def needs(library):
         pytest.skip(f"{library} is not installed")
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
 def torchrun(ranks):
     local = ["--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *local]

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from helpers import needs_torchscript
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
@@ -46,6 +47,7 @@ def test_it_equals_a_rate_of_0_and_draws_nothing(call):
     assert all(map(torch.equal, seen, expected)) and not torch.equal(CALLS[call](0.4), expected[0])
 
 
+@needs_torchscript
 def test_torchscript_has_it_off_also_once_it_has_optimised_the_graph():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.5), nn.Tanh())
     (expected,) = torch.autograd.grad(model.eval()(VALUES).sum(), model[0].weight)

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from helpers import needs_torchscript
 from torch import nn
 
 from paritylab._core.upcast import Upcast
@@ -51,19 +52,25 @@ def test_tensors_that_are_rebuilt_from_a_storage_keep_their_values(dtype, upcast
     with Patches() as patches:
         WideSwitches(patches, lambda: mode)
         with mode:
-            rebuilt = [torch.load(tmp_path / name) for name in ("zip", "legacy")]
+            rebuilt = [torch.load(tmp_path / name, weights_only=name == "zip") for name in ("zip", "legacy")]
             rebuilt += [torch.load(tmp_path / "zip", mmap=True), pickle.loads(pickle.dumps(saved))]
             rebuilt += [copy.deepcopy(saved), saved.new(saved.untyped_storage()).view(3, 5)]  # as a collate_fn does
     assert [each.tolist() for each in rebuilt] == [saved.tolist()] * 6
 
 
-def test_torchscript_and_device_contexts_still_know_the_factories(fp32):
+def test_device_contexts_still_know_the_factories(fp32):
+    with torch.device("meta"):
+        assert torch.tensor(1.0).is_meta
+
+
+@needs_torchscript
+def test_torchscript_still_knows_the_factories(fp32):
     def two():
         return torch.tensor(2.0)
 
-    with pytest.warns(DeprecationWarning), torch.device("meta"):
-        scripted, placed = torch.jit.script(two), torch.tensor(1.0)
-    assert scripted() == 2 and placed.is_meta
+    with pytest.warns(DeprecationWarning):
+        scripted = torch.jit.script(two)
+    assert scripted() == 2
 
 
 def test_fp64_draws_the_numbers_of_fp32_and_leaves_half_casts_in_place():

@@ -25,7 +25,6 @@ class _Code(Enum):
     WRAPPER = auto()
     HANDLER = auto()
     """A tensor subclass's or a mode's implementation of an operator."""
-    APPLY = auto()
     MODULE_CALL = auto()
     STOCK_FORWARD = auto()
     END = auto()
@@ -48,11 +47,18 @@ def _kind(code: CodeType) -> _Code:
         return _Code.STOCK_FORWARD
     if within == "autograd/graph.py" and name.endswith("run_backward"):
         return _Code.END
-    return (
-        _Code.APPLY
-        if (within, name) == ("autograd/function.py", "apply") and code.co_varnames[0] == "cls"
-        else _Code.LIBRARY
-    )
+    return _Code.LIBRARY
+
+
+@functools.lru_cache(maxsize=8192)
+def _function_with(forward: CodeType) -> type | None:
+    """The autograd.Function whose forward this is. Its `apply` has no frame of its own in newer releases of torch."""
+    kinds = torch.autograd.Function.__subclasses__()
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) is forward:
+            return kind
+        kinds += kind.__subclasses__()
+    return None
 
 
 class Origin(NamedTuple):
@@ -90,8 +96,8 @@ def origin(frame: FrameType | None) -> Origin:
             by_wrapper |= innermost and not lines and not in_stock_module
         elif kind is _Code.HANDLER and innermost:
             lines, handler, function = [], frame, None
-        elif kind is _Code.APPLY and function is None:
-            function, applied_at = frame.f_locals["cls"], len(lines)
+        if function is None and code.co_name == "forward" and (function := _function_with(code)):
+            applied_at = len(lines)
         frame = frame.f_back
     return Origin(tuple(lines), handler, function, tuple(lines[applied_at:]), first is _Code.USER, by_wrapper)
 
