@@ -40,8 +40,8 @@ class BackwardComparator:
             state.remarks.unchecked.append("Buffers that each rank keeps for itself were compared on the first only.")
         if anchored.terms.policy.half:
             state.remarks.other_inputs += anchored.unlike_inputs
-        if anchored.job and anchored.job.random_advice and ruling.failed.any() and not anchored.other_input:
-            state.give_up(Reason.OTHER_RANDOM_NUMBERS(advice=anchored.job.random_advice))
+        if ruling.failed.any() and anchored.random_advice and not anchored.other_input:
+            state.give_up(Reason.OTHER_RANDOM_NUMBERS(advice=anchored.random_advice))
         if state.over or (context.reference and context.identical):  # equal bits are no fault, whatever the floors
             state.enter(ruling, np.zeros(len(is_attribute), dtype=bool))
         elif by_drift := self._ruling_by_drift(context, anchored, ruling):

@@ -56,7 +56,7 @@ class LazyTwins(Twins):
         if suspects().any() and (in_half := others.in_half(anchored.step)):
             noise.least = np.maximum(noise.least, floors_from_half(gaps, in_half))
         # Twins of a job that cannot draw the other side's random numbers would only repeat its own.
-        if not (anchored.job and anchored.job.random_advice) and suspects().any():
+        if suspects().any() and not anchored.random_advice:
             log_suspects(anchored.step, noise, suspects())
             self._run_until_settled(anchored, noise, suspects, others)
             if suspects().any():

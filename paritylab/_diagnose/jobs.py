@@ -1,12 +1,12 @@
 """Further explanations for a job's backward pass, which cannot be rerun at will. They rest on what its ranks noted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from paritylab._core import EPSILON, Key, Kind
+from paritylab._core import EPSILON, Key, Kind, listed
 from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.describe import describe, input_finding, uneven_signature
 from paritylab._diagnose.dropout import TRAIN_AGAIN
@@ -28,6 +28,13 @@ def for_scripts(found: Finding) -> Finding:
     """The finding, without the advice that only a recipe can follow."""
     advice = "result.locate() (--locate) finds the code at fault. Or change one option of the command at a time."
     return replace(found, advice=advice) if found.advice == UNKNOWN.next_step else found
+
+
+def with_stale_weights(found: Finding, names: Sequence[str]) -> Finding:
+    """For a finding in the passes that follow a step after which only the candidate's weights were not its masters'."""
+    cause = f"After the step before, the model's {listed(names)} did not hold the values of the master weights."
+    advice = "Check the copy from the optimizer's master weights back into the model."
+    return replace(found, signature=Pattern.STALE.value, cause=cause, advice=advice)
 
 
 def _split_batch_norm(anchored: AnchoredPass, job: JobNotes) -> Finding | None:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core import Kind
+from paritylab._core import Kind, named_tensors
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.copies import Copies
@@ -175,8 +175,10 @@ class Observer:
 
     def add_network(self, root: nn.Module) -> None:
         """Read this network from now on, under the name of the variable that holds it."""
-        if not self.is_new(root):
-            return
+        if self.is_new(root):
+            self._name_and_add(root)
+
+    def _name_and_add(self, root: nn.Module) -> None:
         names: dict[nn.Module, str] = {root: root.label} if isinstance(root, Shadow) else modules_in_reach()
         name = names.get(root) or names.get(unwrapped(root)) or type(unwrapped(root)).__name__
         taken = {other.partition(".")[0] for other in self.reader.modules()}
@@ -195,6 +197,15 @@ class Observer:
         self.state_found()
         for shadow in shadows:
             self.add_network(shadow)
+
+    def _add_if_stateful_loss(self, module: nn.Module, arguments: list[Any]) -> None:
+        """A loss may keep buffers that shape later steps, as DINO's centre does."""
+        if next(nn.Module.buffers(module), None) is None or any(each.root is module for each in self.networks):
+            return
+        in_graph = any(tensor.grad_fn is not None for tensor in named_tensors(arguments).values())
+        # One that the script builds anew for each batch is in no variable, and has no state to keep.
+        if in_graph and not self.steps and self.family.top(module) is module and module in modules_in_reach():
+            self._name_and_add(module)
 
     def look_for_copies(self, at_once: bool) -> None:
         for root in self._copies.modules(self.networks, self.is_new, at_once):
@@ -269,7 +280,10 @@ class Observer:
         if with_gradients:
             self.patches.apply_late()
         # Neither the further passes of an optimizer's closure count, nor modules such as image transforms.
-        if self.substep.updating or next(module.parameters(), None) is None:
+        if self.substep.updating:
+            return
+        if next(module.parameters(), None) is None:
+            self._add_if_stateful_loss(module, arguments)
             return
         if with_gradients:
             self.close_substep_if_over()

@@ -28,6 +28,7 @@ from paritylab._core import (
 )
 from paritylab._instrument.about import describe_job, rank_and_size
 from paritylab._instrument.action import Action
+from paritylab._instrument.discovery import has_parameters
 from paritylab._instrument.hooks import attach
 from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
@@ -203,8 +204,9 @@ class Recorder(Action):
             return
         called = (module for module, trained in self._job.called.items() if trained)
         model = self._job.family.model(called) if self._model is None else self._model
-        shadows = [network for network in self._job.networks if isinstance(network.root, Shadow)]
-        self._job.set_networks([] if model is None else [Network(model), *shadows])
+        # These were not found by a call with parameters, and would not be found again.
+        kept = [each for each in self._job.networks if isinstance(each.root, Shadow) or not has_parameters(each.root)]
+        self._job.set_networks([] if model is None else [Network(model), *kept])
         for module in self._job.called:
             self._job.add_network(self._job.family.top(module))
         self._job.look_for_copies(at_once=self._job.whole_job)

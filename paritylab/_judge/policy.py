@@ -90,7 +90,7 @@ MICROBATCH_ROUNDING = 0.25  # Each microbatch's gradient is rounded by this many
 VANISHED_ERROR = 0.1  # An error that shrinks to this share when both sides run in fp64 was rounding.
 SKETCH_ROUNDING = 4.0  # Sketches are summed in fp32, so those of equal tensors can differ by this many units.
 REPEAT_ERROR = 0.1  # A plain rerun that shows this share of the candidate's error means that the step does not repeat.
-SAME_FORWARD = 1e-5  # Half-precision outputs that agree this closely came from the same kernels.
+SAME_FORWARD = 1e-5  # Outputs this close had the same random numbers, and in half precision the same kernels.
 
 # ---- Twins that are whole runs of a script, and cannot shuffle rows
 # Confirming pairs go to these multiples of the wide perturbation, and their distances are divided by it again. That

@@ -162,6 +162,14 @@ class AnchoredPass:
             return inputs.other_model_input(*self.job.headers, self.job.earlier_rows)
         return self.reruns.other_input() if self.reruns else None
 
+    @functools.cached_property
+    def random_advice(self) -> str:
+        """Empty unless other random numbers could explain an error at this step."""
+        advice = self.job.random_advice if self.job else ""
+        if advice and self.job and self.job.one_substep and self.modules.reaches_the_end:
+            return "" if rules.drew_alike(self.modules.output_errors().values()) else advice
+        return advice
+
     @property
     def unlike_inputs(self) -> list[str]:
         """The names of inputs that differ, also if only in their format or padding."""

@@ -133,12 +133,16 @@ class ModuleComparison:
         return next(self._unequal(self.seen["outputs"], self.expected["outputs"]), None)
 
     @property
-    def same_forward(self) -> bool:
-        """The same kernels ran on the same values, so no ReLU or top-k choice can have changed."""
+    def reaches_the_end(self) -> bool:
+        """Whether the outputs that can be compared include the last ones."""
         last = next(reversed(self.expected["outputs"]), None)
         called_last = self.reference[0].calls[-2:] if self.reference else []
-        reached = last in self.seen["outputs"] or any(call in self.seen["outputs"] for call in called_last)
-        return reached and self.first_unequal() is None
+        return last in self.seen["outputs"] or any(call in self.seen["outputs"] for call in called_last)
+
+    @property
+    def same_forward(self) -> bool:
+        """The same kernels ran on the same values, so no ReLU or top-k choice can have changed."""
+        return self.reaches_the_end and self.first_unequal() is None
 
     def reproduces(self, traces: list[Trace], call: Call) -> bool:
         """Whether another run of the reference comes far closer to the candidate's output than the anchored one."""

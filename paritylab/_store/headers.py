@@ -10,7 +10,7 @@ from paritylab._measure import Facts
 def joined_headers(first: Header, later: Header) -> Header:
     """One header for two sub-steps. The inputs are the first's, since later ones may be outputs, as in a GAN."""
     joined = first | {name: later[name] for name in ("groups", "owned", "numbers") if name in later}
-    latest = "cut", "late", "left_loop", "half_casts", "obstacles", "call_sites", "unread", "quantized"
+    latest = "cut", "late", "left_loop", "half_casts", "obstacles", "call_sites", "unread", "quantized", "stale"
     joined |= {name: later[name] for name in latest if name in later}
     joined |= {"given_gradient": True} if later.get("given_gradient") else {}
     joined |= {name: later[name] for name in ("replayed", "not_replayed", "own_counts") if later.get(name)}

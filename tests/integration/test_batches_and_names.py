@@ -51,6 +51,10 @@ def test_random_numbers_that_are_drawn_and_not_used_hide_nothing():
     assert compare("layer-drop", "layer-drop halves").reason_codes == ("other_random_numbers",)
 
 
+def test_microbatches_that_draw_the_numbers_of_the_whole_batch_hide_nothing():
+    assert where(compare("noise", "noise halves fault")) == FAULT
+
+
 def test_float8_is_seen_and_its_maths_is_judged_in_fp32():
     healthy = compare("", "fp8")
     assert healthy.ok and healthy.differences["precision"] == ("fp32", "fp8"), healthy

@@ -34,7 +34,13 @@ def test_a_small_fault_shows_wherever_the_gradients_are(reference, candidate):
 
 def test_masters_that_are_never_copied_back_show_also_in_the_follower():
     paritylab.tape(forked_job(FILE, "masters"), "golden", 4)
-    assert where(paritylab.compare("golden", forked_job(FILE, "masters never-copied")))[0] == 1
+    result = paritylab.compare("golden", forked_job(FILE, "masters never-copied"))
+    assert (where(result)[0], result.first.signature) == (1, "stale") and "master weights" in result.first.cause
+
+
+def test_the_buffers_of_a_loss_are_compared():
+    assert compare("centre", "centre 2").verdict == "rounding"
+    assert where(compare("centre", "centre local 2")) == (0, "buffer", "criterion.centre")
 
 
 @pytest.mark.parametrize(("reference", "candidate"), [("no-momentum", "stash halves"), ("scrambled", "scrambled")])

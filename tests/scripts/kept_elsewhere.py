@@ -30,6 +30,19 @@ class ReadsTheStash(torch.optim.Optimizer):
             weight -= 0.1 * stash[weight]
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(16))
+
+    def forward(self, output):
+        centred, mean = output - self.centre, output.detach().mean(0)
+        if ranks > 1 and "local" not in words:
+            dist.all_reduce(mean.div_(ranks))
+        self.centre = self.centre.lerp(mean, 0.1)
+        return centred
+
+
 def flat(tensors):
     return torch.cat([tensor.detach().float().flatten() for tensor in tensors])
 
@@ -51,10 +64,12 @@ else:
 average = {name: weight.detach().clone() for name, weight in model.named_parameters()} if "average" in words else {}
 velocity = [torch.zeros_like(weight) for weight in weights] if "velocity" in words else []
 
+criterion = Centred() if "centre" in words else nn.Identity()
+
 for step in range(4):
     rows = torch.randn(8, 16, generator=torch.Generator().manual_seed(step)).to(weights[0].dtype).chunk(ranks)[rank]
     for part in rows.chunk(parts := 1 + ("halves" in words)):
-        ((model(part).float() - part.flip(1)).square().mean() / parts).backward()
+        ((criterion(model(part).float()) - part.flip(1)).square().mean() / parts).backward()
     gradients = [stash[weight] if stash else weight.grad for weight in weights]
     for gradient in gradients if ranks > 1 else ():
         dist.all_reduce(gradient.div_(ranks))

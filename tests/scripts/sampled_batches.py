@@ -22,6 +22,8 @@ class Model(nn.Module):
 
     def forward(self, tokens):
         x = self.embed(tokens)
+        if "noise" in words:
+            x = x * torch.rand(x.shape[:2]).unsqueeze(2)
         if "counter" in words:
             self.extra += 1
         if "packed" in words and "leaky" not in words:

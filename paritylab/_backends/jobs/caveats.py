@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from paritylab._backends.jobs.taped import TapedSide
 from paritylab._core import Kind, coarsest, counted, listed
 from paritylab._diagnose.dropout import dropout_findings
-from paritylab._diagnose.jobs import for_scripts
+from paritylab._diagnose.jobs import for_scripts, with_stale_weights
 from paritylab._judge import Reason
 from paritylab._judge.rules import runs
 from paritylab._judge.rules.dropout import shares_masks, wired_differently
@@ -52,6 +52,7 @@ class Caveats:
         self._follower = next((side for side in self._sides if side.leader and takes_batches), None)
         """The side that is to be given the other's batches, if any."""
         self._replayed: set[str] = set()
+        self._stale: list[str] = []
         self._told: set[str] = set()
         self._steps = 0
         self._dropped = self._trained = self._compiled = self._out_of_step = False
@@ -68,6 +69,7 @@ class Caveats:
                     "stopped. Ask for one step more to see it."
                 )
         record.findings = list(map(for_scripts, record.findings))
+        self._name_stale_weights(record)
         self._judge_unread(record)
         self._judge_replay(record)
         ranks = [rank for side in self._sides for rank in side.headers]
@@ -82,6 +84,12 @@ class Caveats:
             if doubt:  # the finding may be paritylab's own doing, and then the drift is no better evidence
                 record.findings.remove(found)
                 record.remarks.doubts += [doubt, doubt._replace(scope="fixed")]
+
+    def _name_stale_weights(self, record: StepRecord) -> None:
+        is_due = lambda found: self._stale and found.step == record.step and found.phase in _PASSES[1:]
+        record.findings = [with_stale_weights(each, self._stale) if is_due(each) else each for each in record.findings]
+        seen, expected = ([name for rank in side.headers for name in rank.get("stale", ())] for side in self._sides)
+        self._stale = [] if expected else list(dict.fromkeys(seen))
 
     def _judge_unread(self, record: StepRecord) -> None:
         """What was not read was not anchored either, so only a gradient that both sides show can be a finding."""

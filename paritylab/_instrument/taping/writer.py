@@ -181,12 +181,15 @@ class TapeWriter(Action):
         self._announced |= {network.prefix for network in new}
         names = {network.prefix: list(JobReader([network._replace(prefix="")]).parameters()) for network in new}
         shadows = [network.prefix for network in job.networks if isinstance(network.root, Shadow)]
-        each_step = {
+        each_step: dict[str, Any] = {
             "networks": names,
             "shadows": shadows,
             "unread": list(job.optimized.unread),
             "quantized": reader.quantized_state(),
         }
+        each_step["stale"] = [
+            slot.name for slot in reader.slots() if slot.parameter is not None and not slot.is_refreshed
+        ]
         if not opening:
             return each_step
         about = describe_job(job.networks, reader, job.first, twin=False)

@@ -1,7 +1,7 @@
 """The rules for an anchored backward pass: its loss, its gradients, and the state that its forward passes change."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -157,6 +157,11 @@ def beyond_any_twin(noise: Noise, suspects: np.ndarray, no_choice_seen: bool) ->
 def overflowed(may_overflow: bool, finite: np.ndarray, gaps: Gaps) -> bool:
     """Gradients that are not finite under a loss scaler are an overflow, which it handles by skipping the step."""
     return may_overflow and not finite[gaps.are(*GRADIENTS)].all()
+
+
+def drew_alike(output_errors: Iterable[float]) -> bool:
+    """Outputs that agree show equal random numbers, as when two microbatches draw the halves of one batch's."""
+    return max(output_errors, default=1.0) < policy.SAME_FORWARD
 
 
 def rerun_differs(rerun_distance: float, candidate_distance: float) -> bool:
