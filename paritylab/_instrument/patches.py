@@ -85,6 +85,7 @@ class Patch(Enum):
     CAST = "Only a cast shows that a module computes in float8", f"torch:ops.aten.{CAST_NAME}"
     AUTOCAST = "In an upcast run, autocast must cast to fp32", "torch.amp:autocast.__init__"
     DEFAULT_DTYPE = "In an upcast run, new tensors must be wide", "torch:set_default_dtype"
+    GRADIENT_DTYPE = "In an upcast run, autograd must expect wide gradients. FSDP2 sets it", "torch:Tensor.grad_dtype"
     LITERAL = "These round their numbers before any operator sees them", "torch:tensor", "torch:as_tensor"
     COMPILE = "In an upcast run, code that cannot be traced must fall back to eager mode", "torch:compile"
     COMPILE_GRAPH = (
@@ -136,6 +137,13 @@ class Patches(contextlib.ExitStack):
             return original(*args, **kwargs)
 
         self.around(patch, handler)
+
+    def before_setting(self, patch: Patch, change: Callable[[Any], Any]) -> None:
+        """For targets that are attributes of instances: `change(value)` is stored in place of each value."""
+        for owner, name in (found for target in patch.targets for found in patch.resolve(target)):
+            own = getattr(owner, name)
+            store = lambda instance, value, own=own: own.__set__(instance, change(value))
+            self.enter_context(patched(owner, name, property(own.__get__, store)))
 
     def kernels(self, patch: Patch, handler: Handler, below_autograd: bool = False) -> None:
         """Call `handler(name, *args, **kwargs)` in place of each of these operators, on every kind of device.

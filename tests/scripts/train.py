@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -120,3 +121,4 @@ if args.wrap in ("none", "fsdp2"):
 if ranks > 1:
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.3)  # a gloo thread that still runs as Python exits can abort the process

@@ -103,3 +103,10 @@ def test_an_error_that_no_format_avoids_reaches_the_caller(fp32):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         THIRD @ torch.ones(3, 3)
     assert not fp32.obstacles
+
+
+def test_a_gradient_dtype_that_is_asked_for_is_widened(fp32):
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad_dtype = torch.bfloat16
+    weight.square().sum().backward()
+    assert weight.grad_dtype == weight.grad.dtype == torch.float32

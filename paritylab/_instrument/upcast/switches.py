@@ -38,6 +38,7 @@ class WideSwitches:
         ):
             patches.around(patch, handler)
         patches.around(Patch.COMPILE_GRAPH, self._compile_graph, also_compiling=True)
+        patches.before_setting(Patch.GRADIENT_DTYPE, lambda dtype: own.widened(dtype) if (own := mode()) else dtype)
         stand_for_factory(torch.tensor, "aten::tensor")
         stand_for_factory(torch.as_tensor, "aten::as_tensor")
         for register in (

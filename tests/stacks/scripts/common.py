@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -97,3 +98,4 @@ def finish(*models):
     if dist.is_initialized():  # a gloo thread that still runs as Python exits can abort the process
         dist.barrier()
         dist.destroy_process_group()
+        time.sleep(0.3)

@@ -9,6 +9,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from common import FAULT, RANKS, WORDS, Decoder, batches, cross_entropy, finish
+
+vars(torch.jit).setdefault("script", None)  # megatron-core 0.16 looks it up without using it, and torch 2.16 has none
+
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
