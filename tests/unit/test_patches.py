@@ -17,7 +17,8 @@ def test_each_patch_has_a_reason_and_its_targets_exist(patch):
         module = target.removeprefix("?").partition(":")[0]
         if installed(module.partition(".")[0]):
             importlib.import_module(module)
-            assert all(callable(getattr(*found)) for found in [next(patch.resolve(target))])
+            found = getattr(*next(patch.resolve(target)))
+            assert callable(found) or hasattr(found, "__set__")
 
 
 def test_a_patch_passes_its_call_through_and_is_undone():

@@ -1,8 +1,10 @@
-"""Reading tensor subclasses, and optimizers that hold others."""
+"""Reading tensor subclasses, optimizers that hold others, and weights that are not in memory."""
 
+import pytest
 import torch
 from torch import nn
 
+from paritylab import ParityError
 from paritylab._state import StateReader, read_state, shard_of
 
 
@@ -57,3 +59,12 @@ def test_the_members_of_a_container_are_found_under_any_name():
     reader = StateReader(model, container)
     assert {("weight", "exp_avg"), ("bias", "exp_avg")} <= reader.optimizer_state().keys()
     assert [settings["lr"] for settings in reader.settings().values()] == [0.5, 0.5]
+
+
+def test_a_partition_that_deepspeed_has_swapped_to_disk_is_refused():
+    """An imitation: real NVMe offload needs an operator that takes minutes to compile."""
+    model = nn.Linear(4, 2, bias=False)
+    model.weight.ds_id, model.weight.ds_tensor = 0, torch.empty(0)
+    model.weight.ds_tensor.ds_numel = 8
+    with pytest.raises(ParityError, match=r'on NVMe.*"device": "cpu"'):
+        read_state(StateReader(model, torch.optim.SGD(model.parameters())))
