@@ -4,6 +4,7 @@ Inside `forked_jobs()`, a Script whose command is `python ...` or `torchrun --np
 processes with the real hooks and sandbox. Only the interpreter's start and the launcher are left out.
 """
 
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -12,6 +13,8 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from unittest import mock
+
+import torch
 
 from paritylab._backends.jobs.solo import run_ranks
 from paritylab._instrument.starting import start_taping
@@ -24,6 +27,9 @@ PRELOADED = ["__main__", "paritylab._public", "torch._dynamo", "torch.distribute
 
 def _rank(words, variables):
     os.environ.update(variables)
+    if tag := os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG"):  # the server has imported the compiler without these
+        torch.compiler.config.cache_key_tag = tag
+        importlib.import_module("torch._functorch.config").enable_autograd_cache = False
     job = start_taping()
     try:
         if words[0] == "-m":
