@@ -23,9 +23,9 @@ from paritylab._store.tape import Tape
 
 
 def purpose(plan):
-    """What makes two runs interchangeable. How far a twin runs depends on timing, so the steps are left out."""
+    """What makes two runs interchangeable. How far a rerun goes depends on the rules, so the steps are left out."""
     leader = tuple(Path(folder).name for folder in plan.leader)
-    return replace(plan, folder="", status="", declared="", steps=0, leader=leader)
+    return replace(plan, folder="", status="", declared="", is_candidate=False, steps=0, leader=leader)
 
 
 class KeptComparison(ScriptComparison):

@@ -108,6 +108,7 @@ def start(
     ignore: str | Iterable[str] = (),
     names: Mapping[str, str] | None = None,
     keep_files: str | os.PathLike[str] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
     max_runs: int = Settings.max_runs,
 ) -> Run:
     """As `compare`, but returns at once with a handle to watch, pause, stop, wait for or await.
@@ -155,6 +156,7 @@ def compare(
         names: For scripts: the candidate's names of modules or tensors, each with the reference's name for it.
         keep_files: For scripts: a folder for each run's whole log and the files that it wrote, which are otherwise
             thrown away.
+        workdir: For scripts: where tapes go, by default the temporary folder. All nodes of a job must share it.
         max_runs: For scripts: the most job starts, both sides together. Past it, the verdict is "inconclusive".
 
     Raises:

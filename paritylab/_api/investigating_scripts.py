@@ -14,6 +14,7 @@ from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
 from paritylab._instrument.taping.plan import Probe
+from paritylab._launch.budget import Footprint
 from paritylab._launch.settings import FOR_SCRIPTS, Settings
 from paritylab._locate.capture import Capture
 from paritylab._locate.in_jobs import Rerun
@@ -38,6 +39,7 @@ class ScriptInvestigator:
     """The two sides as the user gave them."""
     given: dict[str, Given]
     settings: Settings
+    footprint: Footprint
     directory: Path = dataclasses.field(default_factory=Path.cwd)
     widened: Upcast | None = None
 
@@ -45,6 +47,8 @@ class ScriptInvestigator:
         return dataclasses.replace(self, widened=upcast)
 
     def _rerun(self, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
+        what = "inspect()" if "writes" not in probe else "locate()"
+        self.footprint.check_fits(what, probe.get("traces", False), probe.get("replays", False), bool(self.widened))
         if jobs := [side for side, each in self.given.items() if not isinstance(each, Tape)]:
             twice = "; the reference twice" * probe.get("replays", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import math
 import sys
 import threading
 import traceback
@@ -13,10 +14,11 @@ from typing import Any, Protocol
 
 from paritylab._api.result import Result
 from paritylab._core import RunError, counted
-from paritylab._launch.job import Event, Failed, Ready, Said, Stepped
+from paritylab._launch.job import Event, Failed, Ready, Restarted, Said, Stepped
 from paritylab._result import About, Log, Tolerance, smallest_atol, stored_rtols
+from paritylab._result.live import Live, News, Trained
 
-_KEPT_OUTPUT = 20_000
+_KEPT_OUTPUT, _LOGGED_SECONDS = 20_000, 10
 _latest: list[Callable[[], Any]] = []
 _shown_warnings: dict[Any, Any] = {}
 
@@ -41,7 +43,8 @@ def progress_bar(shown: bool, **options: Any) -> Any:
 
     shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
     file = _Display() if shown and hasattr(shell, "kernel") else None
-    return tqdm(leave=False, disable=not shown, file=file, **options)
+    in_log = not file and not sys.stderr.isatty()  # a batch job's log would get a line for every frame
+    return tqdm(leave=False, disable=not shown, file=file, mininterval=_LOGGED_SECONDS if in_log else 0.1, **options)
 
 
 def remember(result: Callable[[], Any]) -> None:
@@ -95,7 +98,7 @@ class Run:
         self._state, self._paused, self._error = "starting", False, ""
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ended.set_running_or_notify_cancel()
-        self._activity = ""
+        self._activity, self._live, self._first_about = "", Live(), about
         self._final: Result | None = None
         """One object, so that what `locate` has found in it reaches a later report."""
         if kept:
@@ -117,7 +120,7 @@ class Run:
 
     @property
     def activity(self) -> str:
-        """Whether the run is upcast; for scripts, which job is running and how far it is."""
+        """Whether the run is upcast; for scripts, which job is running, how far it is, and why it runs."""
         return "" if self.done else self._activity
 
     @property
@@ -173,11 +176,12 @@ class Run:
         """Block until the run has ended. An interrupt stops it, and carries the finished steps as `.result`."""
         try:
             shape = None if self._about.steps else "{elapsed}{postfix}"
-            with progress_bar(progress, total=self._about.steps, unit="step", bar_format=shape) as bar:
+            with progress_bar(progress, total=self._about.steps, unit="step", bar_format=shape, miniters=0) as bar:
 
                 def show(run: Run) -> None:
                     if run.activity:
-                        bar.set_postfix_str(run.activity)
+                        suspect = run._live.suspect if not run._log.findings else None
+                        bar.set_postfix_str(f"{suspect.sentence} {run.activity}" if suspect else run.activity, False)
                     bar.update(run.steps_done - bar.n)
 
                 if progress:
@@ -241,6 +245,16 @@ class Run:
             self._end("failed", explained(event))
         elif isinstance(event, Ready):
             self._about = self._about.updated(event.about)
+        elif isinstance(event, News):
+            with self._lock:
+                self._live = self._live.with_news(event)
+                self._state = "running" if self._state == "starting" and isinstance(event, Trained) else self._state
+            self._notify()
+        elif isinstance(event, Restarted):
+            with self._lock:
+                self._log.upcast, self._live = None, self._live.judged(math.inf, upcast=True)
+                if not event.upcast and not self.done:
+                    self._log, self._about = Log(self._log.rtols, self._log.resolution), self._first_about
         elif isinstance(event, Stepped):
             with self._lock:
                 if self.done:
@@ -251,6 +265,7 @@ class Run:
                 log.add(event.record, logged=True)
                 self._reference_steps += [event.reference_step] if event.reference_step else []
                 self._state = "finished" if event.last else "running"
+                self._live = self._live.judged(event.record.step, event.upcast)
             self._notify()
 
     def _follow(self) -> None:

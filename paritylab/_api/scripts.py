@@ -1,6 +1,5 @@
 """Comparisons in which a side is a script or a tape, and `paritylab.tape`."""
 
-import dataclasses
 import os
 import shlex
 from pathlib import Path
@@ -80,8 +79,9 @@ def _title(given: Any) -> str:
 
 
 def launch_jobs(sides: dict[str, Any], given: dict[str, Given], about: About, settings: Settings) -> Run:
-    investigator = ScriptInvestigator(sides, given, dataclasses.replace(settings, keep_files=settings.kept_files))
-    return Run(ScriptComparison(given, settings), about, settings.tolerance, investigator)
+    comparison = ScriptComparison(given, settings)
+    investigator = ScriptInvestigator(sides, given, comparison.settings, comparison.footprint)
+    return Run(comparison, about, settings.tolerance, investigator)
 
 
 def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str) -> Run:
@@ -119,6 +119,7 @@ def tape(
     timeout: float = 300.0,
     progress: bool = False,
     keep_files: str | os.PathLike[str] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
 ) -> Tape:
     """Run a script or recipe for some steps, and save its weights and gradients. The folder then stands for a side.
 
@@ -133,11 +134,12 @@ def tape(
         overwrite: Replace a tape that is in the folder, once the new one is whole.
         device: For a recipe.
         keep_files: A folder for the run's whole log and the files that it wrote, which are otherwise thrown away.
+        workdir: Where the job's private files go, by default the temporary folder. All its nodes must share it.
 
     Raises:
         RunError: If the job fails. The steps that it finished stay on the tape.
     """
     given: dict[str, Any] = {"dropout": dropout, "batches": batches, "from_step": from_step, "device": device}
-    given |= {"keep_files": keep_files, "upcast": upcast}
+    given |= {"keep_files": keep_files, "workdir": workdir, "upcast": upcast}
     start_tape(source, folder, overwrite, Settings(steps=steps, timeout=timeout, **given)).wait(progress=progress)
     return Tape(folder)

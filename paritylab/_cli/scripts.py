@@ -13,7 +13,7 @@ from paritylab._instrument.recorder import RecordingOptions
 from paritylab._launch.settings import Settings
 from paritylab.script import Script
 
-_FOR_TAPES = ("from_step", "dropout", "batches", "timeout", "keep_files")
+_FOR_TAPES = ("from_step", "dropout", "batches", "timeout", "keep_files", "workdir")
 
 
 def add_tape_flags(parser: argparse.ArgumentParser) -> None:

@@ -93,6 +93,7 @@ class UpdateComparator:
             logger.info(
                 "Step %d: running twins of the update, to settle %s.", step, listed([k.label for k in suspects])
             )
+            state.suspect(step, suspects[0], gaps.error[gaps.positions[suspects[0]]])
             self._measure_shares(context, update)
             ruling = self._rule(context, update, units, change)
             cleared = [key for key in suspects if not ruling.failed[gaps.positions[key]]]
@@ -150,7 +151,7 @@ class UpdateComparator:
         known = (self._shares.get(key, (0, 0.0)) for key in gaps.keys)
         shares = np.array([share * (context.step - then < policy.FLOOR_LIFETIME) for then, share in known])
         if context.terms.same_optimizer and shares.any():
-            whole = np.array([all(held.region.whole for held in update.candidate.layout[key]) for key in gaps.keys])
+            whole = np.array([not update.candidate.is_sharded(key) for key in gaps.keys])
             shares[state_floors.repeats_exactly(gaps, whole, shares)] = 0
         inherited = self._clip_share + np.array([update.own_gradient_errors.get(key.name, 0.0) for key in gaps.keys])
         coarse = _quantized_on_one_side(update)

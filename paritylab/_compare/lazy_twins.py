@@ -13,6 +13,7 @@ from paritylab._judge import Floors, Reason, Terms, policy
 from paritylab._judge.floors import (
     Noise,
     floors_from_half,
+    padded_errors,
     without_changed_choices,
 )
 from paritylab._judge.rules import backward as rules
@@ -77,7 +78,11 @@ class LazyTwins(Twins):
                 (noise.wide if wide else noise.twins).append(twin)
             elif self._backend.twin_failure:
                 return
-            if not (left := suspects()).any() or (noise.twins and self._is_settled(anchored, noise, left, others)):
+            if not (left := suspects()).any():
+                return
+            worst = int(np.argmax(np.where(left, padded_errors(gaps), -1)))
+            self._state.suspect(anchored.step, gaps.keys[worst], gaps.error[worst])
+            if noise.twins and self._is_settled(anchored, noise, left, others):
                 return
 
     def _is_settled(self, anchored: AnchoredPass, noise: Noise, suspects: np.ndarray, others: OtherRuns) -> bool:

@@ -35,6 +35,8 @@ class ComparisonState:
 
     The stage is "start", "loaded", "backward", "clipping" or "update". The anchored pair follows the free-running one.
     """
+    suspect: Callable[[int, Key, float], None] = lambda step, key, error: None
+    """Told of a tensor that a first twin has not cleared, with its step and error, before further runs are started."""
 
     @property
     def remarks(self) -> Remarks:

@@ -62,7 +62,7 @@ class Twins:
         if not np.isfinite(gaps.distance[gaps.are(Kind.LOSS, Kind.GRADIENT)]).all():
             return None
         if not anchored.reruns and variation.trace:
-            anchored.job_twins.append(found[0].traces)
+            anchored.job_twins.append(found[0])
         # If the twin lacks a gradient, rounding has routed the batch past that module, so all of it counts as noise.
         distance, slope = own.norm * own.are(Kind.GRADIENT), -1.0 * own.are(Kind.GRADIENT)
         distance[reached], slope[reached] = np.nan_to_num(gaps.distance, posinf=0), gaps.slope

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import importlib
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,8 @@ def _lent_digest(data: Any) -> int:
     return _lent_function()(view.ctypes.data, view.size)
 
 
+digest_of: Callable[[Any], int]
 try:
-    from xxhash import xxh3_64_intdigest as digest_of
+    digest_of = importlib.import_module("xxhash").xxh3_64_intdigest
 except ImportError:
-    digest_of = _lent_digest  # type: ignore[assignment]
+    digest_of = _lent_digest

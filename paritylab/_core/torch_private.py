@@ -306,6 +306,10 @@ def set_default_group(group: Any) -> None:
     torch.distributed.distributed_c10d._update_default_pg(group)
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def boxed_work(future: Future[list[Tensor]]) -> Any:
     """The future as a Work object, in the form in which c10d's operators return one."""
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

@@ -7,3 +7,9 @@ def listed(names: Sequence[str], most: int = 4) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def in_units(size: float) -> str:
+    """A number of bytes, such as "28 GB"."""
+    unit, name = next((each for each in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= each[0]), (1e3, "kB"))
+    return f"{float(f'{size / unit:.3g}'):g} {name}"

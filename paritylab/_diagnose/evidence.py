@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paritylab._core import Key
 from paritylab._judge import Terms
-from paritylab._measure import Snapshot
+from paritylab._measure import Snapshot, derived
 from paritylab._measure.sketch import as_real, sketch
 from paritylab._measure.sums import distance
 from paritylab._state import Region, Shard
@@ -62,10 +62,16 @@ def factors_of(terms: Terms, loss_scale: float) -> dict[str, float]:
 
 def evidence_for(key: Key, candidate: Snapshot, reference: Snapshot, terms: Terms, **more: Any) -> Evidence:
     """Copies the tensor, so that it outlives the snapshots. A recording gives whole tensors where it has them."""
-    sketched = candidate.in_full is not None or key in candidate.sketches
+    sketched = candidate.in_full is not None or candidate.is_sketch(key) or reference.is_sketch(key)
     factors = factors_of(terms, candidate.facts.loss_scale)
     if candidate.in_full and reference.in_full and key in candidate.in_full and key in reference.in_full:
         candidate, reference, sketched = candidate.in_full, reference.in_full, False
+    if candidate.is_sketch(key) or reference.is_sketch(key):  # a follower keeps only some tensors whole
+        candidate, reference = (
+            derived.sketched(side.only([key] * (key in side)), [key.kind]) for side in (candidate, reference)
+        )
+        if (start := more.get("start")) is not None:
+            more["start"] = sketch(Shard(start, Region(tuple(start.shape))))
     actual, wanted = candidate.fetch([key]).get(key), reference.fetch([key]).get(key)
     seen, expected = (whole.values if whole else None for whole in (actual, wanted))
     # Ranks may differ where the reference's do, as in BatchNorm's statistics.

@@ -39,6 +39,8 @@ from paritylab._store.downloads import Later
 from paritylab._store.layouts import Layout
 from paritylab._store.packing import UNSCALED
 
+_NOTHING = shard_of(torch.empty(0, device="cpu"))
+
 
 class Observer:
     def __init__(self, whole_job: bool, known: Iterable[Any] = ()) -> None:
@@ -244,11 +246,11 @@ class Observer:
         """After an evaluation, FSDP leaves gathered copies in the modules. The shards are still where they were."""
         shadows = tuple(network.prefix for network in self.networks if isinstance(network.root, Shadow))
         known = {slot.name: slot for slot in self._slots if not slot.name.startswith(shadows)}
-        if self.reader is not self._slots_reader or shadows:
-            return [known.get(slot.name, slot) for slot in self.reader.slots()]
         for slot in self._slots:
             if slot.offset is None:
-                slot.value = shard_of(slot.holder)  # a script may assign to `.data`
+                slot.value = shard_of(slot.holder)
+        if self.reader is not self._slots_reader or shadows:
+            return [known.get(slot.name, slot) for slot in self.reader.slots()]
         return self._slots
 
     def updated_by_hand(self) -> bool:
@@ -267,7 +269,7 @@ class Observer:
             with self.reader.unchanged(None if substep.by_hand else self._slots_now()):
                 for action in self._while_active():
                     action.substep_closed(substep)
-            self.substep = SubStep()
+            self.substep, self._slots = SubStep(), []
 
     def optimizer_built(self, optimizer: Any) -> None:
         self.optimized.add(optimizer)
@@ -454,3 +456,5 @@ class Observer:
             with self.reader.unchanged(self._slots):
                 for action in self._while_active():
                     action.after_update()
+            for slot in self._slots:  # the script may now free its gradients, or move its weights
+                slot.gradient, slot.value = None, _NOTHING if slot.offset is None else slot.value

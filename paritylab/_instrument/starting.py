@@ -55,7 +55,7 @@ def start_taping() -> Stopping:
         Probing(job, plan, plan.probe, files, traces) if plan.probe else None,
         PrecisionOverride(job, plan, follower) if follower and overrides_precision else None,
         writer,
-        Perturbation(job, plan.twin, files) if plan.twin else None,
+        Perturbation(job, plan.twin, files, follower) if plan.twin and follower else None,
         stopping,
     ]
     job.actions, job.live = list(filter(None, actions)), not plan.skip

@@ -1,13 +1,17 @@
-"""Refusing, before training starts, a comparison that will not fit in memory."""
+"""Refusing, before training starts, a comparison or a rerun that will not fit in memory."""
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
-from paritylab._core import RecipeError, World
+from paritylab._core import ParityError, RecipeError, World
+from paritylab._core.words import in_units
 from paritylab._launch.placement import Placement
 from paritylab.engines import FSDP1, FSDP2, DeepSpeed, FairScaleFSDP, TensorParallel
 from paritylab.recipe import Recipe
@@ -17,6 +21,8 @@ _RUN = 4
 """Parameters, gradients and two moments."""
 _ANCHOR = 6.5
 """A run, the parameters that its step began with, a twin's gradients, and shards in transit."""
+_UNTRACED, _TRACED, _REPLAYED = (2.0, 0.0), (3.0, 3.0), (6.0, 10.0)
+"""For a script's rerun, as benchmarks/locating.py measures them: copies of the weights, and of the modules' outputs."""
 _SHARDING = (FSDP1, FSDP2, DeepSpeed, FairScaleFSDP, TensorParallel)
 
 
@@ -36,7 +42,7 @@ def needed_bytes(model: nn.Module, reference: Recipe, candidate: Recipe, drift: 
     return trained * copies + frozen * (sum(map(_replicas, runs)) + 4 * _replicas(reference) + converted)
 
 
-def _free_host_memory() -> int:
+def free_host_memory() -> int:
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # no container limit
         limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
@@ -52,7 +58,7 @@ def share_of_rank_0(needed: float, devices: list[str], reference_ranks: int) -> 
 
 
 def check_fits(needed: float, world: World, placement: Placement, reference_ranks: int) -> None:
-    free = _free_host_memory()
+    free = free_host_memory()
     if world.device.type == "cuda":
         needed = share_of_rank_0(needed, [first for first, _ in placement.devices], reference_ranks)
         free = torch.cuda.mem_get_info(world.device)[0]
@@ -62,3 +68,27 @@ def check_fits(needed: float, world: World, placement: Placement, reference_rank
             f"{free / 2**30:.1f} GiB is free. Pass drift=False, use a smaller model, or record each run on its own "
             "with `paritylab record` and compare them with `paritylab diff`."
         )
+
+
+@dataclasses.dataclass
+class Footprint:
+    """The bytes that one step of the larger job holds, over all its ranks."""
+
+    weights: int = 0
+    activations: int = 0
+    """Of the modules' outputs."""
+
+    def add(self, reports: Sequence[dict[str, Any]]) -> None:
+        for name in ("weights", "activations"):
+            setattr(self, name, max(getattr(self, name), sum(report.get(name, 0) for report in reports)))
+
+    def check_fits(self, what: str, traces: bool, replays: bool, widened: bool) -> None:
+        """A rerun that `traces` copies the modules' values to the host, and one that `replays` every operator's too."""
+        weights, activations = _REPLAYED if replays else _TRACED if traces else _UNTRACED
+        needed = (weights * self.weights + activations * self.activations) * (1 + widened)
+        if needed > (free := free_host_memory()):
+            raise ParityError(
+                f"{what} would need about {in_units(needed)} of memory here, and {in_units(free)} is free. It copies "
+                f"the weights ({in_units(self.weights)}) and the values of one step ({in_units(self.activations)} of "
+                "module outputs) several times. Check the job with fewer layers or a smaller batch, and locate there."
+            )

@@ -11,8 +11,11 @@ from paritylab._core.secrets import redacted, secrets_in
 from paritylab._launch.recording import boot_variables, write_startup_file
 from paritylab._sandbox import launching
 from paritylab._sandbox.caches import shared_caches
-from paritylab._sandbox.supervisor import Sandbox
+from paritylab._sandbox.spec import Sandbox
 from paritylab.script import Script
+
+_BY_SRUN_OR_SSH = dict.fromkeys(("OMPI_MCA_plm", "PRTE_MCA_plm"), "^tm,lsf,alps,pals")
+"""Open MPI's other ways to reach a node are library calls, which the sandbox cannot follow."""
 
 
 class Process(Protocol):
@@ -44,7 +47,7 @@ class Command:
 
     def __init__(self, script: Script) -> None:
         self._script = script
-        self._environment = {"PYTHONUNBUFFERED": "1", **HUGE_PAGES, **os.environ, **script.env}
+        self._environment = {"PYTHONUNBUFFERED": "1", **HUGE_PAGES, **_BY_SRUN_OR_SSH, **os.environ, **script.env}
         if "PYTHONHASHSEED" not in self._environment:  # the second tells ranks that they may choose their own
             self._environment |= {"PYTHONHASHSEED": "0", "PARITYLAB_HASH_SEED": "0"}
         self.secrets: Collection[str] = secrets_in(script.command, self._environment)
@@ -54,6 +57,6 @@ class Command:
 
     def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
         variables = variables | boot_variables(self._environment)
-        environment, startup = self._environment | variables, write_startup_file(Path(sandbox.pipe).parent, variables)
+        environment, startup = self._environment | variables, write_startup_file(Path(sandbox.folder), variables)
         sandbox = sandbox._replace(caches=shared_caches(environment, str(self.folder)), startup=str(startup))
         return launching.start(sandbox, self._script.command, environment, self.folder, output)

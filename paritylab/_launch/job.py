@@ -12,6 +12,7 @@ from paritylab._launch.placement import Placement
 from paritylab._launch.serialization import serialized
 from paritylab._launch.settings import Settings
 from paritylab._result import StepRecord
+from paritylab._result.live import News
 from paritylab.recipe import Recipe
 
 SIDES = ("reference", "candidate")
@@ -89,7 +90,15 @@ class Failed:
     exception: str = ""
 
 
-Event = Ready | Stepped | Answered | Said | Failed
+@dataclass(frozen=True)
+class Restarted:
+    """The steps so far are void, and are judged again."""
+
+    upcast: bool
+    """Only those of the upcast run are."""
+
+
+Event = Ready | Stepped | Restarted | Answered | Said | Failed | News
 
 
 class Gate:

@@ -9,19 +9,26 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from paritylab._core import ParityError
+from paritylab._core.words import in_units
 from paritylab._instrument.taping.plan import Plan
+from paritylab._launch import space
 from paritylab._launch.commands import Launcher
 from paritylab._launch.job import Event, Failed, Gate, Said
 from paritylab._launch.processes import JobRun, RunRecord
+from paritylab._launch.progress import JobProgress
 from paritylab._launch.settings import Settings
 from paritylab._launch.workspace import Workspace
+from paritylab._store.entries import release_files
 from paritylab._store.tape import Tape
 
 logger = logging.getLogger("paritylab")
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.03
+_WORTH_TELLING = 1e9
+"""Bytes of tape from which their size is announced."""
 
 
 class Stopped(Exception):
@@ -31,14 +38,19 @@ class Stopped(Exception):
 class JobRunner:
     """A source of events for a Run. A subclass's `work` runs in a thread, and starts jobs as it needs them."""
 
+    limits_runs = may_upcast = False
+    keeps_tape = False
+    """Its one job writes into a folder of the user's, and no other follows it."""
+
     def __init__(self, settings: Settings) -> None:
-        self.settings, self._kept_files = settings, settings.kept_files
+        self.settings = settings.from_anywhere()
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._stopped, self._gate = threading.Event(), Gate()
         self._thread = threading.Thread(target=self._run, name="paritylab jobs", daemon=True)
         self._running: JobRun | None = None
-        self._activity = ""
+        self._progress: JobProgress | None = None
+        self._unmeasured = self._needed_again = False
         self.runs: list[RunRecord] = []
         self.counts: Counter[str] = Counter()
         self.emit = self._events.put
@@ -62,7 +74,7 @@ class JobRunner:
     def _run(self) -> None:
         atexit.register(self.stop)
         try:
-            with Workspace(self._kept_files) as self._workspace:
+            with Workspace(self.settings.keep_files, self.settings.workdir) as self._workspace:
                 try:
                     self.work()
                 finally:
@@ -83,8 +95,18 @@ class JobRunner:
 
     def remove_tapes(self) -> None:
         self.end_job()
-        self._running = None
-        for folder in self._workspace.scratch.glob("*-tape"):
+        for run in self.runs:
+            self.remove_tape(run)
+
+    def remove_tape(self, run: RunRecord) -> None:
+        """Unless it is to be kept."""
+        release_files()
+        self._running = None if run is self._running else self._running
+        if (
+            isinstance(run, JobRun)
+            and (folder := Path(run.plan.folder)).parent == self._workspace.scratch
+            and folder.exists()
+        ):
             shutil.rmtree(folder)
 
     def gate(self) -> None:
@@ -100,13 +122,28 @@ class JobRunner:
     def _pass_time(self, seconds: float = _POLL_SECONDS) -> None:
         if (run := self._running) and not run.ended:
             run.advance(seconds)
-            upcast = f" upcast to {run.plan.upcast.to}" if run.plan.upcast else ""
-            activity = f"{run.label}{upcast}, " + (f"step {run.plan.skip + run.step}" if run.step >= 0 else "starting")
-            if activity != self._activity:
-                self._activity = activity
-                self.emit(Said("activity", activity))
+            for event in self._progress.news() if self._progress else ():
+                self.emit(event)
+            if self._unmeasured and not run.ended:
+                self._check_room(run)
         if self._stopped.wait(0 if run and not run.ended else seconds):
             raise Stopped
+
+    def _check_room(self, run: JobRun) -> None:
+        may_upcast = self.may_upcast and self.settings.upcast and not run.plan.upcast
+        if (found := space.estimated(run, not self.keeps_tape, may_upcast)) is None:
+            return
+        self._unmeasured, needed = False, found.needed(run.plan.steps - run.plan.skip)
+        advice = "choose a folder on a larger disk" + ", with `workdir` (--workdir)" * (not self.keeps_tape)
+        if refusal := space.refusal(run, found, advice):
+            run.is_refused = True
+            run.end(refusal)
+        elif not run.plan.leader:
+            more = " more" * (len(self.runs) > 1)
+            told = f"The tapes will take about {in_units(needed)}{more} in {Path(run.plan.folder).parent}."
+            logger.info("%s", told)
+            if needed >= _WORTH_TELLING:
+                self.emit(Said("announcement", told))
 
     def wait(self, run: RunRecord, enough: Callable[[Tape], bool] = lambda tape: False) -> Tape | None:
         """Returns the run's tape once that has `enough`, or once the job has ended."""
@@ -114,11 +151,20 @@ class JobRunner:
             self._pass_time()
         return run.tape
 
+    def steps_of_rerun(self, needed: int, available: int, again: bool) -> int:
+        """A rerun stops at the step that it is needed for. Once one has been needed `again`, all take every step."""
+        self._needed_again |= again
+        return max(needed, available) if self._needed_again else needed
+
     def start(self, side: str, launcher: Launcher, plan: Plan, why: str) -> RunRecord:
         label = side + " as a twin" * bool(plan.twin or (plan.probe and plan.probe.perturbation))
         logger.info("Starting run %d, of the %s: %s.", len(self.runs) + 1, side, why)
         self.counts[side] += 1
         self.runs.append(self._launch(label, launcher, plan))
+        if isinstance(run := self.runs[-1], JobRun):
+            most = self.settings.max_runs * self.limits_runs
+            self._progress, self._unmeasured = JobProgress(run, side, why, self.runs[:-1], most), True
+            self._pass_time(0)
         return self.runs[-1]
 
     def _launch(self, label: str, launcher: Launcher, plan: Plan) -> RunRecord:
@@ -127,5 +173,6 @@ class JobRunner:
         status = self._workspace.scratch / str(len(self.runs))
         folder = plan.folder or f"{self._workspace.tapes / status.name}-tape"
         plan = dataclasses.replace(plan, folder=folder, status=str(status), declared=launcher.declared)
+        plan = dataclasses.replace(plan, is_candidate=label.startswith("candidate"))
         self._running = JobRun(label, launcher, plan, self.settings.timeout, self._workspace)
         return self._running

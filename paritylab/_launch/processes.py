@@ -1,8 +1,7 @@
 """One run of a user's job: starting it, hearing from its ranks, and ending all that it started."""
 
 import contextlib
-import itertools
-import json
+import math
 import os
 import re
 import select
@@ -11,22 +10,22 @@ import time
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from paritylab._core.secrets import redacted
 from paritylab._instrument.taping import plan as plans
 from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Launcher
 from paritylab._launch.workspace import Workspace
+from paritylab._sandbox import reports
 from paritylab._store.entries import index_name
 from paritylab._store.recording import NotThereYet
 from paritylab._store.tape import Tape, mark_failed
 
-_TAIL_BYTES, _TAIL_LINES = 1 << 16, 30
+_TAIL_BYTES, _TAIL_LINES, _MOST_READS = 1 << 16, 30, 64
+_NO_TASK = " No task started on a node. The nodes must share `workdir` (--workdir), and have paritylab and its Python."
 _LAUNCHERS_SUMMARY = re.compile(r"[WE]\d{4} .*torch/distributed/elastic|\[.*\[launch\.py:\d+:sigkill_handler")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ")
-_OTHER_NODES_SECONDS = 3.0
-"""How long this node's stopped ranks are kept alive, since other nodes may need them to finish their last step."""
+_LAST_WORDS_SECONDS = 3.0
+"""After a task has failed, how long its output gets to arrive. Its launcher may wait for the others for ever."""
 _WITHOUT_DROPOUT = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCH_COMPILE_CACHE_KEY_TAG": "paritylab without dropout"}
 """The compiler's cache is shared, and the user's own runs must never find a graph in it that lacks its dropout."""
 _WITHOUT_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
@@ -43,14 +42,17 @@ class RunRecord:
         self.step = -1
         """The last step of which any rank has written a sub-step."""
         self.ended, self.failure = False, ""
-        self.began = self._moved = self.first_moved = time.monotonic()
+        self.reports: list[dict[str, Any]] = []
+        """What each rank has said after each sub-step."""
+        self.skipped = 0
+        """How many of the steps before `from_step` it has taken."""
+        self.is_refused = False
+        """It was ended because its tapes would not fit."""
+        self.followed = 0
+        """Of a follower: the sub-steps after which its parameters have been seen to be the leader's."""
 
     def said(self, word: str) -> list[dict[str, Any]]:
         return [message for message in self.messages if word in message]
-
-    @property
-    def seconds_a_step(self) -> float:
-        return max(self._moved - self.first_moved, 1e-3) / max(self.step, 1)
 
     @property
     def tape(self) -> Tape | None:
@@ -75,10 +77,8 @@ class JobRun(RunRecord):
         self._status = Path(plan.status)
         self._status.mkdir()
         self._files = workspace.for_run(label, self._status, Path(plan.folder))
-        os.mkfifo(self._status / "pipe")
-        self._pipe = os.open(self._status / "pipe", os.O_RDWR | os.O_NONBLOCK)
         self._output, child_end = os.pipe()
-        self._tail, self._unparsed = b"", b""
+        self._tail, self._moved, self._task_failed = b"", time.monotonic(), math.inf
         try:
             (written := self._status / "plan.json").write_text(plan.encoded())
             variables = {plans.VARIABLE: str(written), "PARITYLAB_RECORD_STATUS": plan.status}
@@ -91,44 +91,65 @@ class JobRun(RunRecord):
         finally:
             os.close(child_end)
 
+    @property
+    def is_queued(self) -> bool:
+        queued, left = ({message[word] for message in self.said(word)} for word in ("queued", "left_queue"))
+        return bool(queued - left - {""})
+
+    def _read_output(self, seconds: float) -> None:
+        """For this long, and then whatever is there already."""
+        deadline = time.monotonic() + seconds
+        for _ in range(_MOST_READS):
+            if not select.select([self._output], [], [], max(deadline - time.monotonic(), 0))[0]:
+                return
+            if not (data := os.read(self._output, _TAIL_BYTES)):  # it has closed its output
+                return time.sleep(max(deadline - time.monotonic(), 0) / 4)
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            self._files.log(data)
+
     def _listen(self, seconds: float) -> None:
-        for source in select.select([self._pipe, self._output], [], [], seconds)[0]:
-            data = os.read(source, _TAIL_BYTES)
-            if source == self._output:
-                self._tail = (self._tail + data)[-_TAIL_BYTES:]
-                self._files.log(data)
-                time.sleep(0 if data else seconds)  # it has closed its output
-                continue
-            *lines, self._unparsed = (self._unparsed + data).split(b"\n")
-            for message in map(json.loads, lines):
-                if "step" not in message:
-                    self.messages.append(message)
-                    continue
-                self._moved = time.monotonic()
-                self.first_moved = self._moved if self.step < 0 else self.first_moved
+        was_queued = self.is_queued
+        self._read_output(seconds)
+        for message in reports.collect(self.plan.status):
+            if "step" in message:
+                self.reports.append(message)
                 self.step = max(self.step, message["step"])
+            elif "skipped" in message:
+                self.skipped = message["skipped"]
+            else:
+                self.messages.append(message)
+                if "task_failed" in message and self.said("rank"):  # a script may get over an earlier step's failure
+                    self._task_failed = min(self._task_failed, time.monotonic())
+                continue
+            self._moved = time.monotonic()
+        self._moved = time.monotonic() if was_queued else self._moved
+
+    def _is_stopped(self) -> bool:
+        """Whether all ranks have ended their tapes, and some wait to be killed."""
+        ends = self.said("end")
+        if not any(end["waits"] for end in ends) or len(ends) < len(self.said("rank")):
+            return False
+        return len(ends) >= ends[0]["size"] or bool(self.said("other_nodes_ended"))
 
     def advance(self, seconds: float) -> None:
         """Wait this long for news, and end the job if it is over."""
         status = self._process.poll()
-        self._listen(seconds)
-        for _ in range(0 if status is None else 8):
-            self._listen(0)
-        ends = self.said("end")
-        stopped = ends and len(ends) >= ends[0]["local"] and any(end["waits"] for end in ends)
+        self._listen(seconds if status is None else 0)
         if reason := self._why_stopped():
             self.end(f"The {self.label} was stopped. {reason}")
         elif unknown := self.said("cannot_run"):
             program, error = unknown[0]["cannot_run"]
             hint = f"as in 'python {program}'" if program.endswith(".py") else "or give its whole path"
+            hint += ". If it is the value of one of srun's options, write --option=value" * unknown[0]["in_task"]
             self.end(f"Cannot run {program}: {error}. Check the program, {hint}.")
         elif failures := self.said("failure"):
             self.end(failures[0]["failure"] if failures[0]["refused"] else self._told(failures[0]["failure"]))
-        elif stopped:
-            time.sleep(_OTHER_NODES_SECONDS * bool(ends and ends[0]["local"] < ends[0]["size"]))
+        elif self._is_stopped():
             self.end()
         elif status is not None:
-            self.end(self._exit_failure(status, ends))
+            self.end(self._exit_failure(status))
+        elif time.monotonic() - self._task_failed > _LAST_WORDS_SECONDS:
+            self.end(self._exit_failure(self.said("task_failed")[-1]["task_failed"]))
         elif time.monotonic() - self._moved > self._timeout:
             advice = "Look for a collective that only some ranks call. If it is just slow, pass a larger `timeout`"
             self.end(self._told(f"It has finished no step for {self._timeout:g} s. {advice}."))
@@ -139,19 +160,18 @@ class JobRun(RunRecord):
             return stops[0]["stopped"]
         if self.said("rank"):  # once ranks are being taped, a further Python is a helper of theirs
             return ""
-        watched = {message["watches"] for message in self.said("watches")}
-        loading = [message["loads_torch"] for message in self.said("loads_torch")]
-        return next(filter(None, (_why_unwatched(process) for process in loading if process not in watched)), "")
+        return next((message["unwatched"] for message in self.said("unwatched")), "")
 
-    def _exit_failure(self, status: int, ends: list[dict[str, Any]]) -> str:
+    def _exit_failure(self, status: int) -> str:
         status = next((-message["killed_by"] for message in self.said("killed_by")), status)
         if status < 0:
             memory = ", most often for want of memory" * (-status == signal.SIGKILL)
             return self._told(f"It was killed by {signal.Signals(-status).name}{memory}.")
         if status:
-            return self._told(f"It exited with status {status}.")
+            unreached = {each["launches"] for each in self.said("launches")} - {"salloc"} and not self.said("task")
+            return self._told(f"It exited with status {status}.{_NO_TASK * bool(unreached)}")
         if self.step >= 0:
-            return "" if len(ends) >= (ends[0]["local"] if ends else 1) else self._told("It ended abruptly.")
+            return "" if len(self.said("end")) >= len(self.said("rank")) else self._told("It ended abruptly.")
         reasons = [message["why"] for message in sorted(self.said("why"), key=lambda message: -message["progress"])]
         return self._told(f"It ended without a training step: {next(iter(reasons), 'it never imported torch.')}")
 
@@ -185,7 +205,6 @@ class JobRun(RunRecord):
                 mark_failed(self.indexes)
 
     def _close(self) -> None:
-        os.close(self._pipe)
         os.close(self._output)
         self._files.close(self._launcher.folder)
 
@@ -198,18 +217,3 @@ def _last_error(lines: list[str]) -> list[str]:
     if not 0 < error < len(lines) - _TAIL_LINES:
         return []
     return [*lines[starts[-1] : error + 1][-_TAIL_LINES // 2 :], "..."]
-
-
-def _why_unwatched(thread: int) -> str:
-    """Why this process has loaded torch without paritylab's hooks. Empty if it is not Python."""
-    try:
-        process = psutil.Process(thread)
-        if "python" not in Path(process.exe()).name:
-            return ""
-        words = process.cmdline()
-    except psutil.Error:
-        return ""
-    flags = itertools.takewhile(lambda word: word.startswith("-"), words[1:])
-    if found := [flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*S[a-zA-Z]*", flag)]:
-        return f"It cannot be watched: it runs Python with {found[0]}, which skips all start-up files. Leave that out."
-    return "It cannot be watched: its Python has no site-packages folder, and lost PYTHONPATH. Pass that variable on."

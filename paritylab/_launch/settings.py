@@ -3,7 +3,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 
@@ -14,7 +14,9 @@ from paritylab._store.tape import STOPPED, Tape
 from paritylab.script import Script
 
 Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
-FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "ignore", "keep_files", "max_runs")
+FOR_SCRIPTS = ("from_step", "dropout", "batches", "precision", "ignore", "keep_files", "workdir", "max_runs")
+
+_FOLDERS = ("keep_files", "workdir")
 
 
 def is_job(given: Any) -> bool:
@@ -61,6 +63,7 @@ class Settings:
     ignore: tuple[str, ...] = option((), "Name patterns of tensors and modules that are not judged, such as *.inv_freq")
     names: Mapping[str, str] | None = None
     keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
+    workdir: str | None = option(None, "Where tapes go, by default the temporary folder; all nodes must share it")
     max_runs: int = option(
         16, "The most job starts, both sides together; past it the verdict is inconclusive", minimum=1
     )
@@ -68,13 +71,16 @@ class Settings:
     def plan(self, steps: int, skip: int, without_dropout: bool) -> Plan:
         return Plan(steps=steps, skip=skip, without_dropout=without_dropout, batches=self.batches == "taped")
 
-    @property
-    def kept_files(self) -> str | None:
-        return str(Path(self.keep_files.strip()).expanduser().resolve()) if self.keep_files else None
+    def from_anywhere(self) -> "Settings":
+        """With absolute folders, which still hold once the current one has changed."""
+        given = {name: (getattr(self, name) or "").strip() for name in _FOLDERS}
+        folders: Any = {name: str(Path(own).expanduser().resolve()) if own else None for name, own in given.items()}
+        return dataclasses.replace(self, **folders)
 
     def __post_init__(self) -> None:
-        if isinstance(given := cast(object, self.keep_files), os.PathLike):
-            object.__setattr__(self, "keep_files", os.fspath(given))
+        for name in _FOLDERS:
+            if isinstance(given := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(given))
         validate_options(self)
         object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
         if self.convert is not None and not callable(self.convert):

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from paritylab._core import ParityError
 from paritylab._core.files import remove_tree, scratch_folder
-from paritylab._sandbox.supervisor import Sandbox
+from paritylab._sandbox import reports
+from paritylab._sandbox.spec import SHARED_MEMORY, Sandbox
+from paritylab._store.entries import release_files
 
-_SHARED_MEMORY = "/dev/shm"
-"""Its private copy must be in memory too: DataLoader workers and NCCL pass their data through it."""
+_ROOT = re.compile(r"\d+-files(-on-(?!.*-(journal|journal\.lock|link-[0-9a-f]{16})$).+)?")
+"""A private root, and not what lies beside one."""
 _KEPT_RUN = re.compile(r"(\d+)-(reference|candidate|job)(-[a-z-]+)?")
 
 
@@ -30,17 +32,26 @@ class RunFiles:
 
     def close(self, job_folder: Path) -> None:
         """Call this once the job has ended. It throws away what the job wrote, unless that is to be kept."""
-        for folder, root in self.sandbox.roots.items():
-            if self._kept:
+        sandbox = self.sandbox
+        for root in sorted(Path(sandbox.root).parent.glob(f"{Path(sandbox.root).name}*")):
+            if self._kept and _ROOT.fullmatch(root.name):
                 if (own := Path(f"{root}{job_folder}")).is_dir() and not own.is_symlink():
                     _move_files(own, self._kept / "files")
-                if folder != _SHARED_MEMORY:
-                    _move_files(Path(root), self._kept / "elsewhere")
-            remove_tree(Path(root))
-            for link in Path(root).parent.glob(f"{Path(root).name}-link-*"):
-                link.unlink()
+                is_ours = str(root) in (sandbox.root, sandbox.host_root())
+                _move_files(root, self._kept / ("elsewhere" + str(root).removeprefix(sandbox.root) * (not is_ours)))
+            _remove(root)
+        if sandbox.memory:
+            if self._kept and (own := Path(f"{sandbox.memory}{job_folder}")).is_dir() and not own.is_symlink():
+                _move_files(own, self._kept / "files")
+            for path in Path(sandbox.memory).parent.iterdir():
+                if path.name.startswith(Path(sandbox.memory).name):
+                    _remove(path)
         if self._log:
             self._log.close()
+
+
+def _remove(path: Path) -> None:
+    remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def _move_files(source: Path, target: Path) -> None:
@@ -54,18 +65,25 @@ def _move_files(source: Path, target: Path) -> None:
 
 
 class Workspace(contextlib.ExitStack):
-    def __init__(self, keep_files: str | None) -> None:
+    def __init__(self, keep_files: str | None, workdir: str | None) -> None:
         """`keep_files` is the folder that gets each run's files and log."""
         super().__init__()
         self._keep = Path(keep_files) if keep_files else None
         self._since = time.time_ns()
-        self.scratch = self.enter_context(scratch_folder())
-        """Every run can write here: it holds the pipes on which runs report."""
+        try:
+            Path(workdir or "").mkdir(parents=True, exist_ok=True)
+            self.scratch = self.enter_context(scratch_folder(workdir))
+            """Every run can write here, from any node: it holds the folders in which runs report."""
+        except OSError as error:
+            place = workdir or "the temporary folder"
+            raise ParityError(
+                f"Cannot write in {place}: {error.strerror}. Choose another `workdir` (--workdir)."
+            ) from error
+        self.callback(release_files)  # a network file system cannot remove a folder while a file in it is mapped
         self.tapes = self.scratch
         """Where the runs' tapes go. It is another folder if they are to outlive the comparison."""
-        self._roots = {"/": self.scratch}
-        if os.access(_SHARED_MEMORY, os.W_OK):
-            self._roots[_SHARED_MEMORY] = self.enter_context(scratch_folder(_SHARED_MEMORY))
+        has_memory = os.access(SHARED_MEMORY, os.W_OK)
+        self._memory = self.enter_context(scratch_folder(SHARED_MEMORY)) if has_memory else None
 
     def _kept_runs(self) -> list[Path]:
         return [path for path in self._keep.iterdir() if _KEPT_RUN.fullmatch(path.name)] if self._keep else []
@@ -87,16 +105,18 @@ class Workspace(contextlib.ExitStack):
 
     def for_run(self, label: str, status: Path, tape: Path) -> RunFiles:
         """`status` is the run's own folder in `scratch`."""
-        roots = {folder: root / f"{status.name}-files" for folder, root in self._roots.items()}
-        for root in roots.values():
-            root.mkdir()
+        for name in reports.FOLDERS:
+            (status / name).mkdir()
+        (root := self.scratch / f"{status.name}-files").mkdir()
         kept = self._new_kept_run(label)
         sandbox = Sandbox(
-            roots={folder: str(root) for folder, root in roots.items()},
+            folder=str(status),
+            root=str(root),
+            memory=str(self._memory / root.name) if self._memory else "",
             shared=[str(self.scratch), str(self.tapes), str(tape)],
             caches=[],
             hidden=list(map(str, self._kept_runs())),  # a script that looks for checkpoints must not find these
-            pipe=str(status / "pipe"),
             since=self._since,
+            caller=os.getpid(),
         )
         return RunFiles(sandbox, kept)

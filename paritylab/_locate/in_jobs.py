@@ -11,7 +11,8 @@ from torch import Tensor
 
 from paritylab._backends.jobs.backend import AnchoredTapes
 from paritylab._backends.jobs.pairing import Given, Pairing
-from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot
+from paritylab._backends.jobs.taped import TapedSide
+from paritylab._backends.jobs.taped_snapshot import TapedSnapshot
 from paritylab._core import EPSILON, GRADIENTS, STATE, Key, Kind, ParityError, Place
 from paritylab._core.upcast import Upcast
 from paritylab._instrument.taping.plan import Probe
@@ -54,9 +55,8 @@ class Rerun(JobRunner):
         self._key = Key(Kind(probe.key[0]), *probe.key[1:])
 
     def work(self) -> None:
-        self._pair = pair = Pairing(self, self._given, self._probe, self._upcast).pair(anchored=True)
-        if pair.following:
-            self.wait(pair.following)
+        pairing = Pairing(self, self._given, self._probe, self._upcast)
+        self._pair = pair = pairing.until_followed(lambda: pairing.pair(anchored=True), lambda pair: pair.finish(self))
         self._candidate, self._reference = sides = pair.aligned()
         self._backend = AnchoredTapes(*sides)
         for side in reversed(sides):

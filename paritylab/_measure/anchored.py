@@ -138,8 +138,8 @@ class AnchoredPass:
     other_runs: OtherRuns | None = None
     """Takes the place of `reruns` where the sides are jobs."""
     job: JobNotes | None = None
-    job_twins: list[list[Trace]] = field(default_factory=list)
-    """The module traces of each twin job that has been run for this step."""
+    job_twins: list[Snapshot] = field(default_factory=list)
+    """Each twin job that has been run for this step with module traces."""
     less_accurate: bool = False
     """An error far beyond fp32's usual rounding has vanished in fp64."""
     does_not_repeat: bool = False
@@ -219,10 +219,12 @@ class AnchoredPass:
         norms = [np.linalg.norm(side["gradients"][call]) for side in (self.modules.seen, self.modules.expected)]
         return rules.same_loss_units(seen / expected, float(norms[0] / norms[1]), self.terms.splits)
 
-    @functools.cached_property
+    @property
     def twin_traces(self) -> list[list[Trace]]:
-        if not self.reruns:
-            return self.job_twins
+        return self._traced_reruns if self.reruns else [twin.traces for twin in self.job_twins]
+
+    @functools.cached_property
+    def _traced_reruns(self) -> list[list[Trace]]:
         # In half precision, half a unit is as far as rounding to that format moves a weight.
         half, unit = self.terms.half_compute, EPSILON[self.terms.compute]
         amount = 0.0 if half and self.same_forward else unit / 2 if half else unit

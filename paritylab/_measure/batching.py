@@ -1,7 +1,7 @@
 """Batching small work, so that a GPU launches few kernels and is waited for only once."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,9 +9,13 @@ from torch import Tensor
 
 from paritylab._core.precision import widest_float
 
-CHUNK = 1 << 24
-"""The most elements in one matrix, which bounds the memory that measuring takes from the run."""
+_LEAST_CHUNK, _MOST_CHUNK, _CHUNKS = 1 << 16, 1 << 24, 128
 _waiting: dict[torch.device, list["Pending"]] = defaultdict(list)
+
+
+def chunk_for(tensors: Iterable[Tensor]) -> int:
+    """How many of their elements to work on at once. Temporaries then take a small share of the job's own memory."""
+    return min(max(sum(tensor.numel() for tensor in tensors) // _CHUNKS, _LEAST_CHUNK), _MOST_CHUNK)
 
 
 def stacks(tensors: Sequence[Tensor], start: int, limit: int) -> Iterator[Tensor]:
@@ -45,3 +49,14 @@ def _fetch(batch: list[Pending]) -> None:
     joined = torch.cat([tensor.reshape(-1).to(widest_float(tensor.device)) for tensor in tensors]).cpu()
     for pending, tensor, part in zip(batch, tensors, joined.split([tensor.numel() for tensor in tensors])):
         pending._values = part.view(tensor.shape).to(tensor.dtype).numpy()
+
+
+def uploaded_beside(own: Tensor, on_host: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Parts of a tensor, each with the same part of the host's tensors, on its device. All have as many elements."""
+    if own.is_cpu or own.numel() <= limit:
+        yield [own, *(each.reshape(own.shape).to(own.device) for each in on_host)]
+        return
+    whole = own.view(-1) if own.is_contiguous() else own
+    rows = max(limit * len(whole) // own.numel(), 1)
+    for part, *others in zip(*(each.reshape(whole.shape).split(rows) for each in (whole, *on_host))):
+        yield [part, *(each.to(own.device) for each in others)]

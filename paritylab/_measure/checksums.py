@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paritylab._core.digests import digest_of
 from paritylab._core.trees import as_bytes
-from paritylab._measure.batching import CHUNK, joined, stacks
+from paritylab._measure.batching import chunk_for, joined, stacks
 
 
 def bytes_of(values: Tensor) -> Tensor:
@@ -29,12 +29,13 @@ def _weighted_sums(groups: list[list[Tensor]]) -> list[Tensor]:
     """For each group of like tensors, a vector of their sums. All are on one device, and share the weights."""
     lengths = [group[0].nbytes // _word(group[0]).itemsize for group in groups]
     totals: dict[int, Tensor] = {}
-    for start in range(0, max(lengths), CHUNK):
-        weights = _weights(start, min(CHUNK, max(lengths) - start), groups[0][0].device)
+    chunk = chunk_for(tensor for group in groups for tensor in group) // 8 * 8  # whole elements, of up to 8 words
+    for start in range(0, max(lengths), chunk):
+        weights = _weights(start, min(chunk, max(lengths) - start), groups[0][0].device)
         for index, (group, length) in enumerate(zip(groups, lengths)):
             if start < length:
                 each, word = length // group[0].numel(), _word(group[0])
-                words = (bytes_of(s).view(word).view(len(s), -1) for s in stacks(group, start // each, CHUNK // each))
+                words = (bytes_of(s).view(word).view(len(s), -1) for s in stacks(group, start // each, chunk // each))
                 sums = joined([(rows * weights[: rows.shape[1]]).sum(1) for rows in words])
                 totals[index] = totals[index].add_(sums) if start else sums
     return [totals[i] if i in totals else g[0].new_zeros(len(g), dtype=torch.int64) for i, g in enumerate(groups)]

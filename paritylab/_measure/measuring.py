@@ -13,8 +13,13 @@ from paritylab._measure.assembly import elements, joined, one_of_each, versions
 from paritylab._measure.snapshot import Holding, Snapshot
 from paritylab._measure.sums import DD, DS, EXCESS, PEAK, RR, RS, SS, Pair, Sums, Wanted
 
-_Label = tuple[int, object, int]
+Label = tuple[int, object, int]
 """What a row of sums belongs to: its key's position, its region, and the candidate's rank."""
+
+
+def _shape(snapshot: Snapshot, key: Key) -> tuple[int, ...]:
+    """Of the values that the snapshot holds, which may be a sketch."""
+    return snapshot.layout[key][0].region.shape
 
 
 def _counterparts(seen: list[Holding], expected: list[Holding]) -> list[tuple[Holding, Holding]] | None:
@@ -34,6 +39,54 @@ def _counterparts(seen: list[Holding], expected: list[Holding]) -> list[tuple[Ho
     return pairs
 
 
+def gaps_of(
+    keys: list[Key],
+    labels: list[Label],
+    rows: np.ndarray,
+    counts: np.ndarray,
+    misshapen: np.ndarray | bool = False,
+    lenient: bool = False,
+) -> Gaps:
+    """Of replicas the worst counts. If `lenient`, the first does for carried state in which the reference's differ."""
+    count = len(keys)
+    ranks, first_only = np.full(count, math.nan), np.zeros(count, dtype=bool)
+    replicas: dict[tuple[int, object], list[int]] = {}
+    for row, (position, region, _) in sorted(enumerate(labels), key=lambda entry: entry[1][2]):
+        replicas.setdefault((position, region), []).append(row)
+    for (position, _), own in replicas.items():
+        if len(own) > 1 and (rows[own] != rows[own[0]]).any():
+            # Where the reference's ranks differ too, as in BatchNorm's statistics, engines need not agree.
+            per_rank = lenient and keys[position].kind in CARRIED and np.ptp(rows[own, RR]) > 0
+            if per_rank:
+                first_only[position] = True
+                continue
+            worst = own[int(rows[own, DD].argmax())]
+            ranks[position] = labels[worst][2]
+            odd = slice(sums.CANDIDATE_ODD, None)
+            rows[own[0], odd], rows[own[0], : odd.start] = rows[own, odd].max(axis=0), rows[worst, : odd.start]
+    chosen = rows[np.array([own[0] for own in replicas.values()], dtype=int)]
+    table = sums.combined(chosen, np.array([position for position, _ in replicas], dtype=int), count)
+    misshapen = np.broadcast_to(misshapen, count)
+    table[misshapen, DD] = table[misshapen, PEAK:] = math.inf
+    sound = np.isfinite(table[:, :PEAK]).all(axis=1) & (table[:, SS] > 0)
+    spans = np.where(sound, table[:, SS], 1)
+    return Gaps(
+        keys,
+        distance=np.sqrt(table[:, DD]),
+        norm=np.sqrt(np.nan_to_num(table[:, RR], posinf=0)),
+        count=counts,
+        peak=table[:, PEAK],
+        span=np.sqrt(np.nan_to_num(table[:, SS], posinf=0)),
+        slope=np.where(sound, table[:, DS], 0) / spans,
+        aligned=np.where(sound, np.abs(table[:, RS]), 0) / np.sqrt(spans),
+        excess=table[:, EXCESS:],
+        rank=ranks,
+        first_rank_only=first_only,
+        candidate_finite=table[:, sums.CANDIDATE_ODD] == 0,
+        reference_finite=table[:, sums.REFERENCE_ODD] == 0,
+    )
+
+
 class Measurement(Shared):
     """A measurement is under way until `gaps` is read, so that several can share one wait for the device."""
 
@@ -41,18 +94,18 @@ class Measurement(Shared):
         super().__init__(meter.world)
         self.keys, self._lenient = list(keys), first_rank_suffices
         self._positions = {key: position for position, key in enumerate(keys)}
-        self._sums, self._labels = Sums(wanted), list[_Label]()
+        self._sums, self._labels = Sums(wanted), list[Label]()
         self._counts = np.zeros(len(keys))
         self._misshapen = np.zeros(len(keys), dtype=bool)
 
     def take(self, candidate: Snapshot, reference: Snapshot, origin: Snapshot | None, careful: frozenset[Key]) -> None:
         self._from_origin = {
-            key for key in self.keys if origin and key in origin and origin.shape(key) == reference.shape(key)
+            key for key in self.keys if origin and key in origin and _shape(origin, key) == _shape(reference, key)
         }
         for batch in candidate.batches(self.keys):
             matched, crossed = [], []
             for key in batch:
-                position, shape = self._positions[key], reference.shape(key)
+                position, shape = self._positions[key], _shape(reference, key)
                 self._counts[position] = math.prod(shape)
                 if any(holding.region.shape != shape for holding in candidate.layout[key]):
                     self._misshapen[position] = True
@@ -102,48 +155,14 @@ class Measurement(Shared):
                 self._sums.add(Pair(whole, *others), key in careful)
 
     @on_every_rank
-    def _gather(self) -> list[tuple[list[_Label], np.ndarray]]:
+    def _gather(self) -> list[tuple[list[Label], np.ndarray]]:
         return self.world.gather((self._labels, self._sums.rows()))
 
     @functools.cached_property
     def gaps(self) -> Gaps:
-        gathered, count = self._gather(), len(self.keys)
+        gathered = self._gather()
         labels, rows = [label for own, _ in gathered for label in own], np.concatenate([own for _, own in gathered])
-        ranks, first_only = np.full(count, math.nan), np.zeros(count, dtype=bool)
-        replicas: dict[tuple[int, object], list[int]] = {}
-        for row, (position, region, _) in sorted(enumerate(labels), key=lambda entry: entry[1][2]):
-            replicas.setdefault((position, region), []).append(row)
-        for (position, _), own in replicas.items():
-            if len(own) > 1 and (rows[own] != rows[own[0]]).any():
-                # Where the reference's ranks differ too, as in BatchNorm's statistics, engines need not agree.
-                per_rank = self._lenient and self.keys[position].kind in CARRIED and np.ptp(rows[own, RR]) > 0
-                if per_rank:
-                    first_only[position] = True
-                    continue
-                worst = own[int(rows[own, DD].argmax())]
-                ranks[position] = labels[worst][2]
-                odd = slice(sums.CANDIDATE_ODD, None)
-                rows[own[0], odd], rows[own[0], : odd.start] = rows[own, odd].max(axis=0), rows[worst, : odd.start]
-        chosen = rows[np.array([own[0] for own in replicas.values()], dtype=int)]
-        table = sums.combined(chosen, np.array([position for position, _ in replicas], dtype=int), count)
-        table[self._misshapen, DD] = table[self._misshapen, PEAK:] = math.inf
-        sound = np.isfinite(table[:, :PEAK]).all(axis=1) & (table[:, SS] > 0)
-        spans = np.where(sound, table[:, SS], 1)
-        return Gaps(
-            self.keys,
-            distance=np.sqrt(table[:, DD]),
-            norm=np.sqrt(np.nan_to_num(table[:, RR], posinf=0)),
-            count=self._counts,
-            peak=table[:, PEAK],
-            span=np.sqrt(np.nan_to_num(table[:, SS], posinf=0)),
-            slope=np.where(sound, table[:, DS], 0) / spans,
-            aligned=np.where(sound, np.abs(table[:, RS]), 0) / np.sqrt(spans),
-            excess=table[:, EXCESS:],
-            rank=ranks,
-            first_rank_only=first_only,
-            candidate_finite=table[:, sums.CANDIDATE_ODD] == 0,
-            reference_finite=table[:, sums.REFERENCE_ODD] == 0,
-        )
+        return gaps_of(self.keys, labels, rows, self._counts, self._misshapen, self._lenient)
 
 
 class Meter(Shared):

@@ -16,18 +16,25 @@ import torch
 from torch import Tensor
 
 from paritylab._core.precision import widest_float
-from paritylab._measure.batching import CHUNK, joined, stacks
+from paritylab._measure.batching import chunk_for, joined, stacks
 from paritylab._state import Region, Shard
 
 SIZE = 1024
 _BLOCK = 1 << 18
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @functools.cache
 def _table(device: torch.device) -> Tensor:
     """The table of signs. It comes from a hash, since no generator promises the same numbers in every version."""
     bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"paritylab sketch").digest(2 * _BLOCK // 8), np.uint8))
-    return torch.from_numpy(bits.astype(np.float32) * 2 - 1).to(device, non_blocking=True)
+    dtype = np.float32 if device.type == "cpu" else np.int8  # a device's memory is the job's
+    return torch.from_numpy(bits.astype(dtype) * 2 - 1).to(device, non_blocking=True)
+
+
+@functools.cache
+def _host_table(dtype: np.dtype) -> np.ndarray:
+    return _table(torch.device("cpu")).numpy().astype(dtype, copy=False)
 
 
 def _window(block: int | Tensor) -> int | Tensor:
@@ -78,9 +85,9 @@ def _fold_run(values: Tensor, start: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _host_signs(start: int, length: int) -> list[tuple[slice, np.ndarray, slice]]:
+def _host_signs(start: int, length: int, dtype: np.dtype) -> list[tuple[slice, np.ndarray, slice]]:
     """A run in parts that each lie in one block: their elements, their signs as rows, and the sums that they feed."""
-    table, parts, done = _table(torch.device("cpu")).numpy(), [], 0
+    table, parts, done = _host_table(dtype), [], 0
     while done < length:
         block, offset = divmod(start + done, _BLOCK)
         column, left = offset % SIZE, min(_BLOCK - offset, length - done)
@@ -94,11 +101,11 @@ def _host_signs(start: int, length: int) -> list[tuple[slice, np.ndarray, slice]
 
 
 def host_sketch(values: np.ndarray, start: int) -> np.ndarray:
-    """`_fold_run` for float32 on the host, where einsum multiplies and adds in one pass."""
-    parts = _host_signs(start, len(values))
+    """`_fold_run` for float32 or int32 on the host, where einsum multiplies and adds in one pass."""
+    parts = _host_signs(start, len(values), values.dtype)
     if len(parts) == 1 and (factors := parts[0][1]).shape[1] == SIZE:
         return np.einsum("ij,ij->j", values.reshape(factors.shape), factors)
-    total = np.zeros(SIZE, np.float32)
+    total = np.zeros(SIZE, values.dtype)
     for elements, factors, sums in parts:
         total[sums] += np.einsum("ij,ij->j", values[elements].reshape(factors.shape), factors)
     return total
@@ -149,18 +156,18 @@ def _run_signs(start: int, count: int, device: torch.device) -> Tensor:
     return joined(windows)
 
 
-def _fold_runs(runs: list[Tensor], start: int) -> Tensor:
+def _fold_runs(runs: list[Tensor], start: int, chunk: int, dtype: torch.dtype) -> Tensor:
     """`_fold_run` for many runs of one shape and start, a row for each."""
     total, length = None, runs[0].numel()
-    for done in range(0, length, CHUNK):
-        count = min(CHUNK, length - done)
-        factors, folded = _run_signs(start + done, count, runs[0].device), []
+    for done in range(0, length, chunk):
+        count = min(chunk, length - done)
+        factors, folded = _run_signs(start + done, count, runs[0].device).to(dtype), []
         margins = (start + done) % SIZE, -(start + done + count) % SIZE
-        for stack in stacks(runs, done, CHUNK):
+        for stack in stacks(runs, done, chunk):
             signed = torch.nn.functional.pad(stack * factors, margins) if any(margins) else stack * factors
-            folded.append(signed.view(len(stack), -1, SIZE).sum(1, dtype=torch.float32))
+            folded.append(signed.view(len(stack), -1, SIZE).sum(1, dtype=dtype))
         total = joined(folded) if total is None else total.add_(joined(folded))
-    return runs[0].new_zeros((len(runs), SIZE), dtype=torch.float32) if total is None else total
+    return runs[0].new_zeros((len(runs), SIZE), dtype=dtype) if total is None else total
 
 
 def _widened(shard: Shard) -> tuple[Tensor, int]:
@@ -198,28 +205,46 @@ def _on_host(shard: Shard) -> Tensor:
     return torch.from_numpy(host_sketch(values.detach().numpy().ravel(), start))
 
 
+def _folded(shards: dict[int, Shard], dtype: torch.dtype) -> dict[int, Tensor]:
+    """The sums of large shards, in that dtype. Shards of one shape share their kernels."""
+    found: dict[int, Tensor] = {}
+    runs: dict[tuple[int, object], list[int]] = defaultdict(list)
+    chunk = chunk_for(shard.values for shard in shards.values())
+    for index, shard in shards.items():
+        if (start := flat_start(shard.region)) is None:
+            run, start = _widened(shard)
+            found[index] = _fold_runs([run], start, chunk, dtype)[0]
+        else:
+            runs[start, (shard.values.shape, shard.values.device, shard.values.dtype)].append(index)
+    for (start, _), indices in runs.items():
+        found.update(zip(indices, _fold_runs([shards[index].values for index in indices], start, chunk, dtype)))
+    return found
+
+
 @torch.no_grad()
 def sketches(shards: Sequence[Shard]) -> list[Tensor]:
     """What `sketch` gives for each shard, up to rounding, and never a view of the shard.
 
-    Each stays on its shard's device. Nothing waits for a device, and shards of one shape share their kernels.
+    Each stays on its shard's device, and nothing waits for a device.
     """
     found: dict[int, Tensor] = {}
     small: dict[object, list[int]] = defaultdict(list)
-    runs: dict[tuple[int, object], list[int]] = defaultdict(list)
+    large: dict[int, Shard] = {}
     for index, shard in enumerate(shards):
-        values, region = shard
-        if values.is_cpu:
+        if shard.values.is_cpu:
             found[index] = _on_host(shard)
-        elif is_small(region):
-            small[values.device, values.dtype].append(index)
-        elif (start := flat_start(region)) is None:
-            run, start = _widened(shard)
-            found[index] = _fold_runs([run], start)[0]
+        elif is_small(shard.region):
+            small[shard.values.device, shard.values.dtype].append(index)
         else:
-            runs[start, (values.shape, values.device, values.dtype)].append(index)
+            large[index] = shard
     for indices in small.values():
         found.update(zip(indices, _small_sketches([shards[index] for index in indices])))
-    for (start, _), indices in runs.items():
-        found.update(zip(indices, _fold_runs([shards[index].values for index in indices], start)))
+    found |= _folded(large, torch.float32)
+    return [found[index] for index in range(len(shards))]
+
+
+def bit_sketches(shards: Sequence[Shard]) -> list[Tensor]:
+    """Sketches of large shards' bit patterns, in int32. Such sums never round, so they add up exactly."""
+    as_bits = [Shard(values.view(_INTEGERS[values.itemsize]), region) for values, region in shards]
+    found = _folded(dict(enumerate(as_bits)), torch.int32)
     return [found[index] for index in range(len(shards))]

@@ -76,8 +76,6 @@ class Snapshot(Shared):
         """Set if this snapshot holds sketches: a snapshot of the tensors that were also recorded whole."""
         self.digests: dict[Key, object] = {}
         """Digests of a recording's tensors, since equal sketches do not prove equal bits."""
-        self.sketches: frozenset[Key] = frozenset()
-        """The keys of which a tape holds only sketches."""
         self._delivered: set[_Request] = set()
 
     @classmethod
@@ -132,8 +130,18 @@ class Snapshot(Shared):
     def shape(self, key: Key) -> tuple[int, ...]:
         return self.layout[key][0].region.shape
 
+    def dtype(self, key: Key) -> torch.dtype:
+        return self.layout[key][0].dtype
+
+    def is_sharded(self, key: Key) -> bool:
+        return not all(holding.region.whole for holding in self.layout[key])
+
+    def is_sketch(self, key: Key) -> bool:
+        """Whether a tape holds only a sketch of it."""
+        return False
+
     def format(self, key: Key) -> str | None:
-        return format_of(self.layout[key][0].dtype)
+        return format_of(self.dtype(key))
 
     def unit(self, key: Key) -> float:
         """The rounding unit in which it is stored; 0 for integers."""

@@ -140,8 +140,9 @@ def _chunks(pair: Pair, size: int) -> Iterator[Pair]:
 class Sums:
     """Takes pairs one by one, and works on them in batches. `rows` waits for the devices."""
 
-    def __init__(self, wanted: Wanted) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: Wanted, batch: int = _DEVICE_BATCH) -> None:
+        """`batch` is how many elements are worked on at once."""
+        self._wanted, self._batch = wanted, batch
         self._done: list[tuple[list[int], Pending | np.ndarray]] = []
         self._waiting: dict[tuple[object, ...], list[tuple[int, Pair]]] = defaultdict(list)
         self._elements = 0
@@ -161,11 +162,11 @@ class Sums:
         elif carefully and not reference.is_cpu:
             self._done.append(([number], Pending(_careful(pair, self._wanted)[None])))
         else:
-            for part in _chunks(pair, _DEVICE_BATCH):
+            for part in _chunks(pair, self._batch):
                 alike = () if reference.is_cpu else (reference.device, reference.dtype, pair.origin is None)
                 self._waiting[alike].append((number, part))
                 self._elements += len(part.reference)
-                if self._elements >= _DEVICE_BATCH:
+                if self._elements >= self._batch:
                     self.launch()
 
     def launch(self) -> None:

@@ -13,7 +13,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from . import launchers, processes
 from .listing import Listings
+from .nodes import Nodes
 from .ranks import CONNECT, RUN, Ranks
 from .readers import Readers
 from .syscalls import AT_EMPTY_PATH, AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW, IS_X86, NAMES
@@ -71,18 +73,15 @@ _BY_PATH: dict[str, Callable[..., tuple[Any, ...]]] = {
 _STATUS = {"newfstatat": (2, 24 if IS_X86 else 16, 88, "qq"), "statx": (4, 28, 112, "qI")}
 """The position of the buffer among the arguments. In it: the mode's offset, and the time's offset and layout."""
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
-_REMOTE_LAUNCHERS = {
-    *("srun", "sbatch", "salloc", "qsub", "bsub", "jsrun", "aprun", "ssh", "rsh", "pdsh"),
-    *("docker", "podman", "nerdctl", "kubectl", "systemd-run", "tmux", "screen"),
-}
-"""They have a daemon or another machine run a command, which is then no descendant of the job."""
 _NO_REPLACE, _SOCKET_PATH_BYTES = 1, 108
+_LONGEST_WORD = 1 << 17
+"""The kernel's limit for one argument or variable."""
 _SHEBANG = re.compile(rb"#![ \t]*(\S+)[ \t]*(.*?)[ \t]*\n")
 
 
 class Calls:
-    def __init__(self, view: View, readers: Readers, ranks: Ranks) -> None:
-        self._view, self._readers, self._ranks = view, readers, ranks
+    def __init__(self, view: View, readers: Readers, ranks: Ranks, nodes: Nodes) -> None:
+        self._view, self._readers, self._ranks, self._nodes = view, readers, ranks, nodes
         self._listings = Listings(view)
 
     def handle(self, thread: Tracee) -> None:
@@ -107,6 +106,8 @@ class Calls:
             raise
         except OSError as error:
             thread.answer(-(error.errno or errno.EIO))
+        finally:
+            self._view.publish()
 
     # Arguments
 
@@ -115,7 +116,7 @@ class Calls:
             return os.fsdecode(thread.read_string(address))
         except PermissionError as error:
             raise CannotKeepPrivate(
-                f"It started {_program_of(thread)}, which does not let paritylab see what files it opens. "
+                f"It started {processes.program_of(thread.id)}, which does not let paritylab see what files it opens. "
                 "Run that step outside the command."
             ) from error
 
@@ -162,8 +163,11 @@ class Calls:
         place = self._place(thread, arguments, _READS[name], writing=False)
         if name.startswith("execve") and place.status:
             program = os.path.basename(self._path(thread, arguments[_READS[name][1]]))
-            self._ranks.about_to(CONNECT if program in _REMOTE_LAUNCHERS else RUN)
-            _check_runs_here(program)
+            is_remote = program in launchers.OUT_OF_REACH or program in processes.NODE_LAUNCHERS
+            self._ranks.about_to(CONNECT if is_remote else RUN)
+            launchers.check_in_reach(program)
+            if program in ("srun", "ssh"):
+                return self._launch(thread, program, place, *arguments[_READS[name][1] + 1 :][:2])
             if name == "execve" and self._ran_with_interpreter(thread, place, *arguments[:3]):
                 return None
         if name == "readlinkat" and place.status and (behind := self._view.behind_link(place)):
@@ -183,6 +187,15 @@ class Calls:
             return result
 
         self._redirect(thread, name, arguments, _READS[name][1], place.real, finish)
+
+    def _strings(self, thread: Tracee, array: int) -> list[str]:
+        return [os.fsdecode(thread.read_string(each, _LONGEST_WORD)) for each in thread.read_addresses(array)]
+
+    def _launch(self, thread: Tracee, program: str, place: Place, arguments: int, environment: int) -> None:
+        process, folder = processes.process_of(thread.id), self._view.seen(self._real_path_of(thread, AT_FDCWD))
+        given = self._strings(thread, arguments), self._strings(thread, environment)
+        words, variables = self._nodes.rewritten(process, program, *given, folder)
+        thread.redirect("execve", [os.fsencode(place.real), [*map(os.fsencode, words)], [*map(os.fsencode, variables)]])
 
     def _ran_with_interpreter(self, thread: Tracee, script: Place, path: int, words: int, environment: int) -> bool:
         """The kernel follows a `#!` line by itself, and would not find an interpreter that the job has installed."""
@@ -338,7 +351,7 @@ class Calls:
 
     def _connect(self, thread: Tracee, descriptor: int, address: int, size: int, *_: int) -> None:
         if struct.unpack("H", thread.read(address, 2))[0] in (socket.AF_INET, socket.AF_INET6):
-            self._ranks.about_to(CONNECT)
+            self._ranks.about_to(CONNECT, thread.id)
         if (place := self._socket_at(thread, address, size, writing=False)) is None or not place.diverted:
             return thread.proceed()
         if place.status is None:
@@ -349,21 +362,9 @@ class Calls:
 
     def _mount(self, thread: Tracee, *_: int) -> None:
         raise CannotKeepPrivate(
-            f"It started {_program_of(thread)}, which was about to mount a file system or enter a container, where "
-            "paritylab cannot keep its writes private. Enter the container first, and run paritylab inside it."
+            f"It started {processes.program_of(thread.id)}, which was about to mount a file system or enter a "
+            "container, where paritylab cannot keep its writes private. Enter the container first, and run paritylab "
+            "inside it."
         )
 
     _move_mount = _pivot_root = _chroot = _setns = _mount
-
-
-def _check_runs_here(program: str) -> None:
-    if program in _REMOTE_LAUNCHERS:
-        raise CannotKeepPrivate(
-            f"It was about to run {program}, whose commands run out of paritylab's reach and would write for real. "
-            "Start paritylab where the job is to run, as inside the allocation or container, and leave that step out."
-        )
-
-
-def _program_of(thread: Tracee) -> str:
-    with open(f"/proc/{thread.id}/comm", errors="replace") as name:
-        return name.read().strip()

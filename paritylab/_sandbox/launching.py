@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from .supervisor import Sandbox
+from .spec import Sandbox
 
 # As a top-level package, since importing `paritylab` would import torch.
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from _sandbox.supervisor import main; main()"

@@ -3,15 +3,17 @@
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import os
 import re
 import stat
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NoReturn
 
-from . import processes
+from . import processes, reports
 from .ranks import TRAIN, Ranks
+from .spec import Sandbox
 from .syscalls import checked, libc
 from .view import CannotKeepPrivate, Place, View
 
@@ -22,11 +24,9 @@ _IN_ACCESS, _IN_MODIFY, _IN_ONESHOT = 1, 2, 1 << 31
 
 
 class Readers:
-    def __init__(
-        self, view: View, threads: Collection[int], ranks: Ranks, report: Callable[..., None], since: int
-    ) -> None:
-        """`threads` are the job's, and are kept up to date by the caller. See `Sandbox` for the last two."""
-        self._view, self._threads, self._ranks, self._report, self._since = view, threads, ranks, report, since
+    def __init__(self, view: View, threads: Collection[int], ranks: Ranks, sandbox: Sandbox) -> None:
+        """`threads` are the job's, and are kept up to date by the caller."""
+        self._view, self._threads, self._ranks, self._sandbox = view, threads, ranks, sandbox
         self._read: dict[str, int] = {}
         """The real path of each file that the job has opened for reading, with the time of its last change."""
         self._inotify = -1
@@ -40,13 +40,16 @@ class Readers:
         assert place.status is not None
         if _TORCH.search(place.real):
             self._ranks.about_to(TRAIN)
-            self._report(loads_torch=thread)
+            watched = reports.mark_of(self._sandbox.folder, reports.WATCHED, processes.process_of(thread))
+            if not os.path.exists(watched) and "python" in processes.executable_of(thread):
+                self._sandbox.report(unwatched=_why_unwatched(processes.words_of(thread)))
         changed = place.status.st_ctime_ns
         if stat.S_ISREG(place.status.st_mode) and self._read.get(place.real) != changed and self._view.is_users(place):
             self._read[place.real] = changed
             # An earlier run of the same check may have filled a cache.
-            if changed > self._since and not self._view.is_cached(place.seen) and not _OWN_WRITES.search(place.real):
-                self._report(changed=(place.real, changed))
+            is_new = changed > self._sandbox.since and not self._view.is_cached(place.seen)
+            if is_new and not _OWN_WRITES.search(place.real):
+                self._sandbox.report(changed=(place.real, changed))
 
     def replaced(self, place: Place, copy: str) -> None:
         """Call it when a private copy has taken the file's place, and is about to be written to.
@@ -78,6 +81,14 @@ class Readers:
                     self._outdated.update([self._originals[watch]])
                 elif event & _IN_ACCESS and (seen := self._outdated.get(watch)):
                     _stop(f"It changed {seen}, and then read it through a handle that it had opened before")
+
+
+def _why_unwatched(words: list[str]) -> str:
+    """Why a Python with this command line has loaded torch without paritylab's hooks."""
+    flags = itertools.takewhile(lambda word: word.startswith("-"), words[1:])
+    if found := [flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*S[a-zA-Z]*", flag)]:
+        return f"It cannot be watched: it runs Python with {found[0]}, which skips all start-up files. Leave that out."
+    return "It cannot be watched: its Python has no site-packages folder, and lost PYTHONPATH. Pass that variable on."
 
 
 def _stop(what: str) -> NoReturn:

@@ -16,7 +16,7 @@ _GET_REGISTERS, _SET_REGISTERS, _GENERAL, _ARM_CALL_NUMBER = 0x4204, 0x4205, 1, 
 _COUNT, _NUMBER, _RESULT, _INSTRUCTION = (27, 15, 10, 16) if IS_X86 else (34, 8, 0, 32)
 _ARGUMENTS = (14, 13, 12, 7, 9, 8) if IS_X86 else (0, 1, 2, 3, 4, 5)
 _CALL_INSTRUCTION_BYTES = 2 if IS_X86 else 4
-_PAGE, PATH_MAX, _BUFFER_BYTES = 4096, 4096, 1 << 16
+_PAGE, PATH_MAX, _BUFFER_BYTES = 4096, 4096, 1 << 22
 
 libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
 for _copy in (libc.process_vm_readv, libc.process_vm_writev):
@@ -46,7 +46,10 @@ class Tracee:
         self._entry = _Registers()
         """The registers with which the call was made."""
         self._buffer = 0
-        """Room for paths in the thread's memory. Its stack will not do: Go and coroutines have small ones."""
+        """Room for paths in the thread's memory. Its stack will not do: Go and coroutines have small ones.
+
+        It must hold a whole environment, but takes memory only where it is written to.
+        """
         self._at_end: Callable[[int], int | None] | None = None
 
     def _transfer(self, request: int, registers: ctypes.Array, kind: int = _GENERAL) -> None:
@@ -62,10 +65,10 @@ class Tracee:
         checked(libc.process_vm_readv(self.id, _Span(ctypes.addressof(data), size), 1, _Span(address, size), 1, 0))
         return data.raw
 
-    def read_string(self, address: int) -> bytes:
+    def read_string(self, address: int, limit: int = PATH_MAX) -> bytes:
         """Page by page, since the one after the string's end may not exist."""
         text = b""
-        while len(text) < PATH_MAX:
+        while len(text) < limit:
             part, ended, _ = self.read(address + len(text), _PAGE - (address + len(text)) % _PAGE).partition(b"\0")
             text += part
             if ended:
@@ -116,7 +119,7 @@ class Tracee:
             if isinstance(argument, list):
                 data = struct.pack(f"{len(argument) + 1}Q", *map(passed, argument), 0)
             else:
-                data = argument[:PATH_MAX]  # the kernel refuses a path that was cut to this length
+                data = argument
             address = self._buffer + len(content)
             content.extend(data + bytes(8 - len(data) % 8))
             return address

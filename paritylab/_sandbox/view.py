@@ -7,9 +7,11 @@ A *seen* path is the one that the job uses, and a *real* path is where the conte
   files by which libraries keep out of each other's way.
 - What the job has written at the seen path `/a/b` is really at `ROOT/a/b`. Nothing else is there, except for the
   folders on the way, so the root can be handed to the user as "what this run wrote".
-- Removing or renaming one of the user's files copies nothing. It only changes the tree of `_Node`s.
+- Removing or renaming one of the user's files copies nothing. It only changes the `Tree`.
 - One of the user's folders keeps its real path when the job changes what is in it, so that its inode number stays the
   same. `rm -r` and `shutil.rmtree` check that.
+- The supervisors of one run share the view through two journals: one for the files that all hosts share, and one for
+  each host's own. A call that writes holds the journal's lock from resolving its path until `publish`.
 
 Methods raise the OSError that the system call should fail with.
 """
@@ -26,12 +28,16 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, NoReturn
 
 from .copying import copy
+from .journal import Change, Journal
+from .mounts import is_within
+from .tree import ADD, DETACH, MOVE, REPLACE, TOUCH, Node, Tree
 
 _MOST_LINKS = 40
 """Linux gives up with ELOOP after following this many symbolic links."""
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _OPEN_FILE = re.compile(r"/proc/\d+(/task/\d+)?/(fd/\d+|cwd|root|exe)")
 """Links that lead to a process's open files, and show their real paths."""
+_LIBRARY, _STALE_LIBRARY_SECONDS = re.compile(r"-packages/|/lib/python\d|^/(proc|sys)/"), 0.1
 _LIBRARY_BYTECODE = re.compile(r"-packages/(.*/)?__pycache__(/|$)")
 
 
@@ -50,10 +56,6 @@ def status_of(real: str) -> os.stat_result | None:
         return None
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
-
-
 class Place(NamedTuple):
     """Where a path leads, with links and `..` resolved."""
 
@@ -69,52 +71,66 @@ class Place(NamedTuple):
         return self.status is not None and stat.S_ISDIR(self.status.st_mode)
 
 
-class _Node:
-    """A name that the job has changed, or a folder above one."""
-
-    def __init__(self, source: str | None) -> None:
-        self.source = source
-        """The user's file or folder that shows here. None if the job has replaced or removed it."""
-        self.children: dict[str, _Node] = {}
-        self.modified = 0
-        """Of a folder: when the job last changed its entries, in nanoseconds."""
-        self.mode: int | None = None
-        """Of one of the user's folders: the permissions that the job has given it."""
-
-
 class View:
     def __init__(
         self,
         roots: Mapping[str, str],
+        shared_root: str,
         shared: Iterable[str],
         caches: Iterable[str],
         hidden: Iterable[str],
         startup: str,
+        *journals: str,
     ) -> None:
         """All paths are absolute and free of links.
 
         Args:
             roots: For "/" and any other folder, the private root that takes the writes below it.
+            shared_root: The one among them whose files all hosts see.
             shared: Folders that the job really writes to, such as that of its tape.
             caches: Regular expressions for the paths at which the job really adds new files.
             hidden: Paths that the job does not see.
             startup: A file that it sees in every folder of installed packages.
+            journals: The paths of this host's journal, and of that of all hosts.
         """
         self._startup = startup
         self._roots = sorted(roots.items(), reverse=True)
         self._shared = tuple(f"{folder}/" for folder in shared)
         self._caches = re.compile("|".join(caches))
-        self._added: set[str] = set()
-        """What this run has added to the caches."""
-        self._top = _Node("")
+        self._tree, self._shared_root = Tree(), shared_root
+        self._of_host, self._of_all = (Journal(path, self._repeat) for path in journals)
+        self._caught_up = 0.0
         self._linked: dict[tuple[int, int], str] = {}
         """By device and inode, the private copy of each file that has several names."""
-        self._moved: dict[str, str] = {}
-        """The seen path of each of the user's files and folders that the job has renamed."""
         self._folders: dict[tuple[str, str], Place] = {}
         """Folders that were resolved since the last change. Most calls are reads within a few folders."""
         for path in hidden:
-            self._node(path).source = None
+            self._tree.apply([REPLACE, path])
+
+    # Sharing it with other supervisors
+
+    def share(self) -> None:
+        self._of_host.share()
+        self._of_all.share()
+
+    def _repeat(self, change: Change) -> None:
+        self._tree.apply(change)
+        self._folders.clear()
+
+    def _journal(self, seen: str) -> Journal:
+        return self._of_all if self._root(seen) == self._shared_root else self._of_host
+
+    def _change(self, kind: str, seen: str, *more: object) -> None:
+        self._tree.apply(change := [kind, seen, *more])
+        self._journal(seen).add(change)
+
+    def publish(self) -> None:
+        """Call it after each system call."""
+        if self._of_host.is_shared:
+            try:
+                self._of_all.unlock()
+            finally:
+                self._of_host.unlock()
 
     # Between seen and real paths
 
@@ -124,15 +140,10 @@ class View:
             return True
         if path.startswith(self._shared) or ("__pycache__" in seen and _LIBRARY_BYTECODE.search(seen)):
             return True
-        return self.is_cached(seen) and (self._was_added(seen) or _is_lock(seen))
+        return self.is_cached(seen) and (self._tree.was_added(seen) or _is_lock(seen))
 
     def is_cached(self, seen: str) -> bool:
         return bool(self._caches.fullmatch(seen))
-
-    def _was_added(self, seen: str) -> bool:
-        while seen and seen not in self._added:
-            seen = seen.rpartition("/")[0]
-        return bool(seen)
 
     def _add_if_cached(self, place: Place) -> None:
         """Call it before something new is put at this place."""
@@ -141,9 +152,9 @@ class View:
             with contextlib.suppress(OSError):  # the folders above may exist only in the view
                 os.makedirs(folder, exist_ok=True)
             if os.access(folder, os.W_OK):
-                self._added.add(place.seen)
+                self._change(ADD, place.seen)
                 if not self.is_shared(folder):
-                    self._node(place.seen).source = None
+                    self._change(REPLACE, place.seen)
 
     def is_users(self, place: Place) -> bool:
         """Whether writing to the real path would change the user's files."""
@@ -153,41 +164,26 @@ class View:
         return self._root(seen) + seen
 
     def _root(self, seen: str) -> str:
-        return next(root for folder, root in self._roots if _is_within(seen, folder.rstrip("/")))
-
-    def _find(self, seen: str) -> tuple[_Node, list[str]]:
-        """The deepest node on the way, and the names that remain below it."""
-        node, names = self._top, seen.split("/")[1:] if seen != "/" else []
-        for depth, name in enumerate(names):
-            if name not in node.children:
-                return node, names[depth:]
-            node = node.children[name]
-        return node, []
-
-    def _node(self, seen: str) -> _Node:
-        node, names = self._find(seen)
-        for name in names:
-            node = node.children.setdefault(name, _Node(None if node.source is None else f"{node.source}/{name}"))
-        return node
+        return next(root for folder, root in self._roots if is_within(seen, folder))
 
     def _real(self, seen: str) -> str:
-        node, names = self._find(seen)
+        node, names = self._tree.find(seen)
         if node.source is None:
             return seen if self.is_shared(seen) else self._private(seen)
         return "/".join([node.source, *names]) or "/"
 
     def _without_root(self, path: str) -> str:
         """A job can learn a private path, as a script does from `$0`, and use it."""
-        return next((path[len(root) :] or "/" for _, root in self._roots if _is_within(path, root)), path)
+        return next((path[len(root) :] or "/" for _, root in self._roots if is_within(path, root)), path)
 
     def seen(self, real: str) -> str:
         """For a path that the kernel gives, such as the current folder."""
         if (seen := self._without_root(real)) != real:
             return seen
-        source = real if self._moved else ""
-        while source and source not in self._moved:
+        source = real if self._tree.moved else ""
+        while source and source not in self._tree.moved:
             source = source.rpartition("/")[0]
-        return self._moved[source] + real[len(source) :] if source else real
+        return self._tree.moved[source] + real[len(source) :] if source else real
 
     def behind_link(self, place: Place) -> str | None:
         """For a link such as /proc/PID/fd/3, the seen path of the open file. None for a pipe, or any other link."""
@@ -198,6 +194,21 @@ class View:
 
     def resolve(self, thread: int, base: str, path: str, follow: bool, writing: bool = False) -> Place:
         """`base` is the real path of the folder from which a relative `path` starts."""
+        if not self._of_host.is_shared:
+            return self._resolve(thread, base, path, follow, writing)
+        # Imports make thousands of calls, and each look at a journal is a round trip to the file server.
+        if writing or not _LIBRARY.search(path) or time.monotonic() - self._caught_up > _STALE_LIBRARY_SECONDS:
+            self._caught_up = time.monotonic()
+            self._of_host.catch_up()
+            self._of_all.catch_up()
+        place = self._resolve(thread, base, path, follow, writing)
+        if not writing or self.is_shared(place.seen):
+            return place
+        self._of_host.lock()  # always first, so that two supervisors cannot wait for each other
+        self._journal(place.seen).lock()
+        return self._resolve(thread, base, path, follow, writing)
+
+    def _resolve(self, thread: int, base: str, path: str, follow: bool, writing: bool) -> Place:
         if writing:
             self._folders.clear()  # another program may have replaced a folder by a link
         folder, _, name = path.rstrip("/").rpartition("/")
@@ -245,25 +256,25 @@ class View:
 
     def modified(self, seen: str) -> int:
         """When the job last changed this folder of the user's, in nanoseconds; or 0."""
-        node, names = self._find(seen)
+        node, names = self._tree.find(seen)
         return 0 if names else node.modified
 
     def mode(self, seen: str) -> int | None:
         """The permissions that the job has given to this folder of the user's, if any."""
-        node, names = self._find(seen)
+        node, names = self._tree.find(seen)
         return None if names else node.mode
 
     def about_to_list(self, seen: str) -> None:
         if self._startup and seen.endswith(("/site-packages", "/dist-packages")):
-            self._node(seen).children.setdefault(os.path.basename(self._startup), _Node(self._startup))
+            self._tree.node(seen).children.setdefault(os.path.basename(self._startup), Node(self._startup))
 
     def has_changes(self, seen: str) -> bool:
-        node, names = self._find(seen)
+        node, names = self._tree.find(seen)
         return not names and bool(node.children)
 
     def entries(self, seen: str) -> dict[str, tuple[int, int]]:
         """A folder's names, each with its inode number and its `S_IFMT` type."""
-        (node, below), found = self._find(seen), {}
+        (node, below), found = self._tree.find(seen), {}
         changed = {} if below else node.children
         with os.scandir(self._real(seen)) as listing:
             for entry in listing:
@@ -296,14 +307,13 @@ class View:
         """Returns the private path for the place, whose folder then exists."""
         folder, name = os.path.split(place.seen)
         private = f"{self.private_folder(folder)}/{name}"
-        self._node(folder).modified = time.time_ns()
+        self._change(TOUCH, folder, time.time_ns(), None)
         self._folders.clear()
         return private
 
     def touch(self, folder: Place, mode: int | None) -> None:
         """A folder or a pipe of the user's cannot be copied. Only its time and its permissions change in the view."""
-        node = self._node(folder.seen)
-        node.modified, node.mode = time.time_ns(), node.mode if mode is None else mode
+        self._change(TOUCH, folder.seen, time.time_ns(), mode)
 
     def creatable(self, place: Place) -> str:
         """The real path at which to create a file, folder or link."""
@@ -315,7 +325,7 @@ class View:
         if place.status:
             fail(errno.EEXIST)
         private = self._change_entries_of(place)
-        self._node(place.seen).source = None
+        self._change(REPLACE, place.seen)
         return private
 
     def writable(self, place: Place, with_content: bool = True) -> str:
@@ -332,11 +342,11 @@ class View:
             else:
                 copy(place.real, private, with_content)
                 if place.status.st_nlink > 1:  # beside the root, where the job cannot rename or remove it
-                    self._linked[inode] = f"{self._root(place.seen)}-link-{len(self._linked)}"
+                    self._linked[inode] = f"{self._root(place.seen)}-link-{os.urandom(8).hex()}"
                     os.link(private, self._linked[inode], follow_symlinks=False)
         except OSError as error:
             raise CannotKeepPrivate(_no_room(place.seen, error)) from error
-        self._node(place.seen).source = None
+        self._change(REPLACE, place.seen)
         return private
 
     def _clear(self, place: Place) -> None:
@@ -346,12 +356,7 @@ class View:
         private = self._change_entries_of(place)
         if status_of(private):
             shutil.rmtree(private) if place.is_folder else os.unlink(private)
-        self._detach(place.seen)
-
-    def _detach(self, seen: str) -> _Node:
-        node, (folder, name) = self._node(seen), os.path.split(seen)
-        self._node(folder).children[name] = _Node(None)
-        return node
+        self._change(DETACH, place.seen)
 
     def remove(self, place: Place, is_folder: bool) -> None:
         if place.status is None:
@@ -369,9 +374,9 @@ class View:
             fail(errno.ENOENT)
         if new.status and os.path.samestat(old.status, new.status):
             return
-        if _is_within(new.seen, old.seen):
+        if is_within(new.seen, old.seen):
             fail(errno.EINVAL)
-        if _is_within(old.seen, new.seen):
+        if is_within(old.seen, new.seen):
             fail(errno.ENOTEMPTY)
         if new.status and old.is_folder != new.is_folder:
             fail(errno.ENOTDIR if old.is_folder else errno.EISDIR)
@@ -379,24 +384,20 @@ class View:
         self._add_if_cached(new)
         if self.is_shared(old.seen) or self.is_shared(new.seen):
             return self._rename_shared(old, new)
+        if self._journal(old.seen) is not self._journal(new.seen):
+            fail(errno.EXDEV)  # they are on two file systems
         source, target = self._change_entries_of(old), self._change_entries_of(new)
         if new.status:
             self._clear(new)
         if status_of(source):
             shutil.move(source, target)
-        node, (folder, name) = self._detach(old.seen), os.path.split(new.seen)
-        self._node(folder).children[name] = node
-        for real, seen in self._moved.items():
-            if _is_within(seen, old.seen):
-                self._moved[real] = new.seen + seen[len(old.seen) :]
-        if node.source:
-            self._moved[node.source] = new.seen
+        self._change(MOVE, old.seen, new.seen)
 
     def _rename_shared(self, old: Place, new: Place) -> None:
         """Libraries build a file in the temporary folder, and then move it into their cache."""
         if self.is_shared(old.seen) and self.is_shared(new.seen):
             return os.rename(old.seen, new.seen)
-        if old.is_folder and not self.is_shared(old.seen) and _shows_users_files(self._node(old.seen)):
+        if old.is_folder and not self.is_shared(old.seen) and self._tree.node(old.seen).shows_users_files:
             fail(errno.EXDEV)  # as between two disks, so that the caller copies it
         if not self.is_shared(old.seen):
             self._change_entries_of(old)
@@ -417,12 +418,12 @@ def _is_lock(real: str) -> bool:
     return real.endswith(".lock") and os.path.isfile(real) and not os.path.getsize(real)
 
 
-def _shows_users_files(node: _Node) -> bool:
-    return node.source is not None or any(map(_shows_users_files, node.children.values()))
-
-
 def _no_room(seen: str, error: OSError) -> str:
-    remedy = "Set TMPDIR to a disk with more room" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else ""
+    remedy = (
+        "Choose a `workdir` (--workdir) with more room"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        else ""
+    )
     return (
         f"It was about to change {seen}, and no private copy of that could be made: {error.strerror or error}. "
         f"{remedy or 'Make sure that the file can be read'}, or let the script write to a new file."

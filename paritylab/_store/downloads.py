@@ -23,7 +23,8 @@ class Later:
 
 
 class Downloads:
-    def __init__(self) -> None:
+    def __init__(self, held_bytes: int = _HELD_BYTES) -> None:
+        self._held_bytes = held_bytes
         self._waiting: list[tuple[Tensor, Callable[[Tensor], Any], Later]] = []
         self._bytes = 0
 
@@ -33,8 +34,10 @@ class Downloads:
             return Later(read(tensor))
         if not tensor.numel():
             return Later(read(torch.empty(tensor.shape, dtype=tensor.dtype)))
+        if self._bytes + tensor.nbytes > self._held_bytes:
+            self.finish()
         self._bytes += tensor.nbytes
-        due, later = self._bytes > _HELD_BYTES, Later()
+        due, later = self._bytes > self._held_bytes, Later()
         self._waiting.append((tensor.clone() if may_change and not due else tensor, read, later))
         if due:
             self.finish()

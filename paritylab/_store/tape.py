@@ -1,7 +1,6 @@
 """Reading a tape: the files of all ranks, as one run."""
 
 import functools
-import itertools
 import json
 import os
 from collections import defaultdict
@@ -17,6 +16,7 @@ from paritylab._measure import Trace
 from paritylab._store import entries, frames, sealing, traces
 from paritylab._store.entries import Entry
 from paritylab._store.recording import Folders, NotThereYet, folder_paths
+from paritylab._store.tape_index import Index
 
 Entries = dict[Key, list[Entry]]
 UPCAST = "upcast"
@@ -31,55 +31,12 @@ def format_in_use(opening: Header) -> str:
 
 def first_header(index: Path) -> Header:
     """One rank's first header. Unlike a `Tape`, it needs no other rank's file."""
-    return json.loads(_Index(index).lines[0])
+    return Index(index).substep(0).header
 
 
 def index_files(folder: Path) -> list[Path]:
     """A tape's index files: those in the folder, or else those in its subfolders, one for each node."""
     return sorted(folder.glob(f"*{entries.SUFFIX}")) or sorted(folder.glob(f"*/*{entries.SUFFIX}"))
-
-
-class _Index:
-    """One rank's file, which may still be growing."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.bytes_read = path, 0
-        self.header: Header = {}
-        self.end: Header = {}
-        self.lines: list[bytes] = []
-        self.steps: list[int] = []
-        self.networks: dict[str, list[str]] = {}
-        self.refresh()
-
-    def refresh(self) -> None:
-        with self.path.open("rb") as file:
-            file.seek(self.bytes_read)
-            # Stop at a half-written line: its rest may arrive at any moment, and would pass for a line.
-            for text in itertools.takewhile(lambda text: text.endswith(b"\n"), file):
-                self.bytes_read += len(text)
-                try:
-                    self._take(text, json.loads(text))
-                except (ValueError, KeyError, TypeError, AttributeError) as error:
-                    if isinstance(error, FormatError):
-                        raise
-                    raise FormatError(f"{self.path} is corrupt, or no tape. Copy the folder again.") from error
-
-    def _take(self, text: bytes, line: Header) -> None:
-        if not self.header:
-            if line["format"] != entries.FORMAT:
-                raise ValueError(line["format"])
-            if line["version"] > entries.VERSION:
-                raise FormatError(
-                    f"{self.path} has format version {line['version']}, and this paritylab reads up to "
-                    f"{entries.VERSION}. Upgrade it."
-                )
-            self.header = line | {"rank": int(line["rank"]), "world_size": int(line["world_size"])}
-        elif "end" in line:
-            self.end = line
-        elif self.header["version"] < 2 or not ("files" in line or "checksum" in line):
-            self.lines.append(text)
-            self.steps.append(int(line["step"]))
-            self.networks |= line["networks"]
 
 
 @dataclass
@@ -88,12 +45,9 @@ class TapedSubStep:
     start: Entries
     """The state of networks and optimizers that were first seen in this sub-step, as it was beforehand."""
     tensors: Entries
-    files: list[Path]
 
     def traces(self) -> list[Trace]:
-        stored = [(own, file) for header, file in zip(self.headers, self.files) if (own := header.get("traces"))]
-        passes = (traces.decoded(own["passes"], entries.read_tensor(file, own["place"])) for own, file in stored)
-        return list(itertools.chain.from_iterable(passes))
+        return [trace for header in self.headers if header.get("traces") for trace in traces.read(header["traces"])]
 
 
 class Tape:
@@ -103,8 +57,9 @@ class Tape:
         """What is not `checked` was written a moment ago, and may still be growing. Its checksums are not verified."""
         self.folders = [path.resolve() for path in folder_paths(folders)]
         self.name, self._checked = os.pathsep.join(map(str, folder_paths(folders))), checked
-        indexes = [_Index(path) for folder in self.folders for path in self._files_in(folder)]
+        indexes = [Index(path, checked) for folder in self.folders for path in self._files_in(folder)]
         if checked:
+            entries.release_files()
             sealing.verify(index.path for index in indexes if index.header.get("version") != 1)
         found = {index.header["rank"]: index for index in indexes if index.header}
         sizes = {index.header["world_size"] for index in found.values()}
@@ -117,7 +72,8 @@ class Tape:
             )
         self._indexes = [found[rank] for rank in range(self.ranks)]
         self.header = self._indexes[0].header
-        self.substep = functools.lru_cache(maxsize=8)(self._substep)
+        self.substep = functools.lru_cache(maxsize=4)(self._substep)
+        self.before = functools.lru_cache(maxsize=2)(self._before)
 
     @staticmethod
     def _files_in(folder: Path) -> list[Path]:
@@ -148,7 +104,11 @@ class Tape:
 
     @property
     def substeps(self) -> int:
-        return min(len(index.lines) for index in self._indexes)
+        return min(len(index.steps) for index in self._indexes)
+
+    def is_unconfirmed(self, substep: int) -> bool:
+        """Of a follower: whether some rank could not tell by itself that it has the parameters that were left out."""
+        return any(index.unconfirmed[substep] for index in self._indexes)
 
     def substeps_of(self, step: int) -> range:
         """Steps count from the tape's first."""
@@ -187,21 +147,16 @@ class Tape:
         return Tape(folders, self._checked) if all(map(index_files, folders)) else None
 
     def _substep(self, number: int) -> TapedSubStep:
-        substep = TapedSubStep([], {}, {}, [])
-        for rank, index in enumerate(self._indexes):
-            header, folder = json.loads(index.lines[number]), index.path.parent
-            substep.headers.append(header)
-            substep.files.append(entries.shared_file(folder, rank, number))
-            try:
-                for section, found in (("start", substep.start), ("tensors", substep.tensors)):
-                    for given in header.pop(section):
-                        entry = Entry.decoded(given, folder, rank, number, self._checked)
-                        found.setdefault(entry.key, []).append(entry)
-            except (ValueError, KeyError, TypeError) as error:
-                raise FormatError(f"{index.path} is corrupt ({error!r}). Copy the folder again.") from error
+        substep = TapedSubStep([], {}, {})
+        for index in self._indexes:
+            own = index.substep(number)
+            substep.headers.append(own.header)
+            for given, found in ((own.start, substep.start), (own.tensors, substep.tensors)):
+                for entry in given:
+                    found.setdefault(entry.key, []).append(entry)
         return substep
 
-    def before(self, number: int) -> Entries:
+    def _before(self, number: int) -> Entries:
         """The state with which a sub-step began."""
         earlier = self.substep(number - 1).tensors if number else {}
         return {key: own for key, own in earlier.items() if key.kind in STATE} | self.substep(number).start
@@ -221,7 +176,7 @@ class Tape:
 def mark_failed(indexes: Iterable[Path]) -> None:
     """A job that exits with an error status has closed its tape like any other."""
     for path in indexes:
-        if (index := _Index(path)).header:
+        if (index := Index(path)).header:
             line: dict[str, Any] = {"end": FAILED, "remarks": index.end.get("remarks", [])}
             with path.open("r+b") as file:
                 file.truncate(file.seek(index.bytes_read))  # it may have been killed in the middle of a line
@@ -230,13 +185,8 @@ def mark_failed(indexes: Iterable[Path]) -> None:
 
 def seal_index(path: Path) -> None:
     """Once the job has ended: put one rank's part of the tape under checksums."""
-    if not (index := _Index(path)).end:
+    if not (index := Index(path)).end:
         mark_failed([path])
     if not index.header:
         return
-    folder, rank = path.parent, index.header["rank"]
-    files = list(folder.glob(f"batches/*-{rank:05d}.safetensors"))
-    for number, line in enumerate(map(json.loads, index.lines)):
-        own = [Entry.decoded(given, folder, rank, number, False) for given in line["start"] + line["tensors"]]
-        files += [entries.shared_file(folder, rank, number), *(entry.path for entry in own)]
-    sealing.seal(path, files)
+    sealing.seal(path, [*path.parent.glob(f"batches/*-{index.header['rank']:05d}.safetensors"), *index.wrote])

@@ -1,5 +1,6 @@
 """Reading and writing safetensors files without that library, which a user's job need not have."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -36,3 +37,17 @@ def load(path: Path) -> dict[str, Tensor]:
         name: body[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
         for name, entry in header.items()
     }
+
+
+@functools.lru_cache(maxsize=16)
+def _starts(path: Path, stamp: int) -> dict[str, int]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, path.stat().st_size)))
+    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
+
+
+def start_of(path: Path, number: int) -> int:
+    """Where the tensor with that number for a name begins in the file; or its only one, which is named "values"."""
+    starts = _starts(path, path.stat().st_mtime_ns)
+    return starts["values" if "values" in starts else str(number)]

@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from paritylab._measure import Trace
+from paritylab._store import tensor_files
+from paritylab._store.entries import read_bytes
 
 _SERIES = ("outputs", "recomputed", "gradients", "inputs")
 
 
-def encoded(traces: list[Trace], unscale: float) -> tuple[list[Any], Tensor] | None:
+def encoded(traces: list[Trace], unscale: float) -> tuple[list[Any], np.ndarray] | None:
     """Gradients are multiplied by `unscale`. None if the traces are empty."""
     arrays: list[np.ndarray] = []
     places: dict[int, int] = {}
@@ -30,12 +30,18 @@ def encoded(traces: list[Trace], unscale: float) -> tuple[list[Any], Tensor] | N
             factor = unscale if kind == "gradients" else 1
             own[kind] = [[name, [place(a, factor) for a in calls]] for name, calls in getattr(trace, kind).items()]
     ends = np.cumsum([len(array) for array in arrays]).tolist()
-    return ([ends, passes], torch.from_numpy(np.concatenate(arrays))) if arrays else None
+    return ([ends, passes], np.concatenate(arrays)) if arrays else None
 
 
-def decoded(stored: list[Any], values: Tensor) -> list[Trace]:
-    ends, passes = stored
-    arrays, found = np.split(values.numpy(), ends), []
+def read(stored: dict[str, Any]) -> list[Trace]:
+    """From the `traces` of a rank's header."""
+    (ends, passes), path, place = stored["passes"], stored["path"], stored["place"]
+    if "wide" in stored:
+        dtype = np.dtype(np.float64 if stored["wide"] else np.float32)
+        values = read_bytes(path, place, ends[-1] * dtype.itemsize).view(dtype)
+    else:  # versions 1 and 2
+        values = tensor_files.load(path)[str(place)].numpy()
+    arrays, found = np.split(values.copy(), ends), []
     for own in passes:
         trace = Trace(own["part"], formats=own["formats"], widths=own["widths"])
         trace.calls, trace.arrivals = ([(name, call) for name, call in own[kind]] for kind in ("calls", "arrivals"))

@@ -125,7 +125,7 @@ def test_a_trainer_that_resumes_and_rotates_on_1_against_2_ranks_also_after_sigk
     words = [*confined, *CHECK, *sides, "--steps=4"]
     options = {"cwd": finished_trainer, "env": os.environ | {"TMPDIR": str(temporary)}}
     # As the candidate starts, as it writes a checkpoint, and once the reference has rotated one away.
-    for moment in ("0/pipe", "0-files/**/checkpoint-3", "1-files/**/checkpoint-4")[:: 1 if not confined else 2]:
+    for moment in ("0/plan.json", "0-files/**/checkpoint-3", "1-files/**/checkpoint-4")[:: 1 if not confined else 2]:
         earlier = set(temporary.glob("paritylab-*"))
         check = subprocess.Popen(words, **options)
 

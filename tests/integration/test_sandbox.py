@@ -179,16 +179,17 @@ def test_a_file_that_cannot_be_copied_stops_the_job_before_it_is_written(work, c
     assert "big.log, and no private copy" in done.stderr and "Set TMPDIR" in done.stderr and not done.stdout
 
 
-def test_a_launcher_whose_commands_run_elsewhere_is_stopped(work):
-    (work / "srun").write_text("#!/bin/sh\necho ran")
-    (work / "srun").chmod(0o755)
-    done = privately(work, [], "bash", "-c", "./srun python train.py; echo went on", expect=1)
-    assert "about to run srun" in done.stderr and not done.stdout
+@pytest.mark.parametrize("line", ["sbatch", "docker run", "srun --task-prolog=x", "srun --multi", "ssh -f node"])
+def test_a_launcher_whose_commands_are_out_of_reach_is_stopped(work, line):
+    (program := work / line.split()[0]).write_text("#!/bin/sh\necho ran")
+    program.chmod(0o755)
+    done = privately(work, [], "bash", "-c", f"./{line} python train.py; echo went on", expect=1)
+    assert f"about to run {program.name}" in done.stderr and not done.stdout
 
 
 def test_a_torch_that_the_job_has_installed_itself_is_noticed_too(work):
-    done = privately(work, [], "bash", "-c", "mkdir torch && touch torch/_C.own.so && cat torch/_C.own.so")
-    assert "loads_torch" in done.stderr
+    line = f"""mkdir torch && touch torch/_C.own.so && {sys.executable} -S -c 'open("torch/_C.own.so")'"""
+    assert "runs Python with -S" in privately(work, [], "bash", "-c", line).stderr
 
 
 def test_entering_a_container_is_stopped(work):

@@ -257,7 +257,7 @@ def test_a_tape_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
         paritylab.tape(job("plain crash"), "golden", steps=5, overwrite=True)
     assert paritylab.load("golden").steps == 2
     assert paritylab.tape(job("plain"), "golden", steps=3, overwrite=True).steps == 3
-    assert sorted(path.name for path in (tmp_path / "golden").iterdir()) == ["rank00000.paritytape", "tensors", "turns"]
+    assert sorted(path.name for path in (tmp_path / "golden").iterdir()) == ["data", "rank00000.paritytape"]
 
 
 def test_the_tape_of_version_1_is_still_followed():

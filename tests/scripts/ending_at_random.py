@@ -8,13 +8,15 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "paritylab"))  # without importing torch
-from _sandbox.supervisor import Sandbox, enter
+from _sandbox import reports
+from _sandbox.spec import Sandbox
+from _sandbox.supervisor import enter
 
 scratch, fork = Path(sys.argv[1]), multiprocessing.get_context("fork")
 (scratch / "root").mkdir(parents=True)
-os.mkfifo(scratch / "pipe")
-pipe = os.open(scratch / "pipe", os.O_RDWR)
-sandbox = Sandbox({"/": str(scratch / "root")}, [str(scratch)], [], [], str(scratch / "pipe"), time.time_ns())
+for name in reports.FOLDERS:
+    (scratch / name).mkdir()
+sandbox = Sandbox(str(scratch), str(scratch / "root"), "", [str(scratch)], [], [], time.time_ns(), os.getpid())
 reading, writing = os.pipe()
 
 
@@ -29,7 +31,7 @@ def job():
 ended = 0
 while ended < int(sys.argv[2]):
     (supervisor := fork.Process(target=job)).start()
-    os.read(reading, 1), os.read(pipe, 2**16)
+    os.read(reading, 1)
     time.sleep(random.uniform(0, 0.002))
     supervisor.terminate()
     supervisor.join(60)

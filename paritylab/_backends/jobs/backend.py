@@ -5,18 +5,20 @@ A twin is one more run of the follower, which starts only when a suspect needs i
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
+from paritylab._backends.jobs.following import check_followed
+from paritylab._backends.jobs.taped import TapedSide
+from paritylab._backends.jobs.taped_snapshot import TapedSnapshot, TapeMeter
 from paritylab._compare.backend import Attributes
 from paritylab._compare.side import Start
 from paritylab._compare.state import StepContext
 from paritylab._core import EPSILON, GRADIENTS, STATE, Gaps, Key, Kind
 from paritylab._instrument.taping.plan import Rounding
 from paritylab._judge import Terms
+from paritylab._judge.policy import BEYOND_FP32
 from paritylab._judge.rules.backward import overflowed
 from paritylab._judge.rules.inputs import same_split
 from paritylab._judge.state_floors import unanchored_changes
@@ -40,20 +42,19 @@ class TwinJobs:
         self._runs: dict[Rounding, RunRecord] = {}
         self.failure = ""
 
-    def _horizon(self, needed: int) -> int:
-        """How many steps a twin takes. The first takes all, and a later one twice the time that it needs."""
-        follower, tape = self._follower, self._jobs.wait(self._follower)
-        spare = needed + int((follower.first_moved - follower.began) / follower.seconds_a_step)
-        all_steps = min(tape.steps if tape else needed, follower.plan.steps - follower.plan.skip)
-        return max(needed, min(needed + spare, all_steps) if self._runs else all_steps)
+    def at(self, step: int, rounding: Rounding, throughout: bool = False) -> TapedSide | None:
+        """The twin with this rounding, positioned at that step. None if it failed before it got there.
 
-    def at(self, step: int, rounding: Rounding) -> TapedSide | None:
-        """The twin with this rounding, positioned at that step. None if it failed before it got there."""
+        One that is likely to be needed `throughout` takes all steps at once.
+        """
         side, plan = self._side, self._follower.plan
         needed, substeps = step - side.first_step + 1, side.substeps(step).stop
         run = self._runs.get(rounding)
         if run is None or (run.plan.steps - plan.skip < needed and not run.failure):
-            steps = plan.skip + self._horizon(needed)
+            tape = self._jobs.wait(self._follower)
+            check_followed(side.leader, self._follower)
+            available = min(tape.steps if tape else needed, plan.steps - plan.skip)
+            steps = plan.skip + self._jobs.steps_of_rerun(max(needed, available * throughout), available, bool(run))
             plan = dataclasses.replace(
                 plan, folder="", steps=steps, peeks=False, twin=rounding, autocast=plan.autocast or rounding.autocast
             )
@@ -65,6 +66,7 @@ class TwinJobs:
         if tape is None or tape.substeps < substeps:
             self.failure = self.failure or run.failure or f"The {run.label} ended before step {step}."
             return None
+        check_followed(side.leader or side.tape, run, substeps)
         return side.twin(tape, step)
 
 
@@ -95,9 +97,10 @@ class AnchoredTapes:
         """In a step of several sub-steps, each parameter and buffer is judged in the one where it differs most."""
         gaps: dict[Key, tuple[float, int]] = {}
         for substep in substeps if len(substeps := self._follower.substeps(step)) > 1 else ():
-            for key, own in self._follower.tensors(substep).items():
-                if key.kind in (Kind.PARAMETER, Kind.BUFFER):
-                    gaps[key] = max(gaps.get(key, (0.0, 0)), (sum(entry.gap for entry in own), substep))
+            seen, expected = (TapedSnapshot(side.tensors(substep)) for side in self._sides)
+            keys = [key for key in expected.keys(Kind.PARAMETER, Kind.BUFFER) if key in seen]
+            for key, distance in zip(keys, TapeMeter()(seen, expected, keys).distance):
+                gaps[key] = max(gaps.get(key, (0.0, 0)), (distance, substep))
         return {key: substep for key, (_, substep) in gaps.items()}
 
     def snapshots(self, step: int, *kinds: Kind) -> list[TapedSnapshot]:
@@ -189,11 +192,12 @@ class JobBackend(AnchoredTapes):
         if None in (candidate.facts.loss, reference.facts.loss):  # a script may call backward() on no single number
             gaps = dataclasses.replace(gaps, distance=np.where(gaps.are(Kind.LOSS), 0, gaps.distance))
         for snapshot, side in zip(both, self._sides):
-            snapshot.traces = side.traces(step) if gaps.distance.any() else []
+            snapshot.read_traces = side.traces(step) if gaps.distance.any() else list
         followed = both[self._sides.index(follower)]
-        self._followed: Callable[[], Snapshot] = functools.cache(lambda: followed.sketched(gaps.keys))
+        self._followed = followed.only(gaps.keys).sketched()
         compared, is_gradient, clipping = candidate.keys(*GRADIENTS, *STATE), gaps.are(Kind.GRADIENT), None
-        same = len(TapeMeter.equal_keys(candidate, reference, compared)) == len(compared) == len(reference.layout) - 1
+        same = not gaps.distance.any() and len(compared) == len(reference.layout) - 1
+        same = same and len(TapeMeter.equal_keys(candidate, reference, compared)) == len(compared)
         if context.terms.both_clip:
             own_norm = any(header["norm_taken"] for header in follower.headers)
             clipped = meter(candidate, reference, [key for key in reference.keys(Kind.CLIPPED) if key in candidate])
@@ -201,7 +205,8 @@ class JobBackend(AnchoredTapes):
         if any(header["by_hand"] for header in follower.headers):
             for key, error in zip(gaps.keys_where(is_gradient), np.nan_to_num(gaps.error[is_gradient], posinf=1)):
                 self._gradient_errors[key.name] = max(self._gradient_errors.get(key.name, 0.0), error)
-        for key in gaps.keys_where(is_gradient):  # the follower rounds the leader's gradient as it takes it
+        cast = (key for key in gaps.keys_where(is_gradient) if candidate.dtype(key) != reference.dtype(key))
+        for key in cast:  # the follower rounds the leader's gradient as it takes it
             if (unit := followed.unit(key)) > max(min(candidate.unit(key), reference.unit(key)), EPSILON["fp32"]):
                 self._gradient_errors[key.name] = max(self._gradient_errors.get(key.name, 0.0), unit / 2)
         anchored = AnchoredPass(
@@ -212,7 +217,7 @@ class JobBackend(AnchoredTapes):
             gaps=gaps,
             origin=self._origin(step, reference),
             same_bits=same and not follower.as_written and candidate.facts.loss == reference.facts.loss,
-            previous=self._previous and self._previous.sketched_on_demand(),
+            previous=self._previous and self._previous.sketched(),
             clipping=clipping,
             reference_overflowed=overflowed(reference.facts.may_overflow, gaps.reference_finite, gaps),
             other_runs=self._other_runs,
@@ -239,14 +244,17 @@ class JobBackend(AnchoredTapes):
         if written and not variation.seed and written.tape.substeps >= written.substeps(step).stop:
             twin: TapedSide | None = written.twin(written.tape, step)
         else:
-            twin = self._twins.at(step, rounding) if self._twins else None
+            # Sides that merely round differently do so at every step, and the first twin gives the floors for that.
+            errors = anchored.gaps.error[anchored.gaps.are(Kind.GRADIENT)]
+            rounds = anchored.terms.policy.half or bool(((errors > 0) & (errors < BEYOND_FP32)).any())
+            twin = self._twins.at(step, rounding, rounds and not variation.seed) if self._twins else None
         if twin is None:
             return None
         snapshot = twin.backward(anchored.step)
         snapshot = snapshot.as_the_optimizer_sees().with_loss() if anchored.terms.one_clips else snapshot
-        sketches = snapshot.sketched(snapshot.layout) if written and twin.tape is written.tape else snapshot
-        sketches.traces = twin.traces(step) if variation.trace else []
-        return sketches, self._followed()
+        sketches = snapshot.sketched()
+        sketches.read_traces = twin.traces(step) if variation.trace else list
+        return sketches, self._followed
 
     def end_backward(self, context: StepContext, zeros: frozenset[str], attributes: Attributes) -> None:
         remember_rows(self._earlier_rows, self._sides[0].headers)
@@ -279,6 +287,6 @@ class JobBackend(AnchoredTapes):
         if self._twins and (twin := self._twins.at(context.step, rounding)):
             snapshot = twin.snapshot(context.step, _UPDATED, self._substep_of)
             keys = [key for key in keys if key in snapshot]
-            own = self._updated[self._sides.index(self._follower)].sketched(keys)
-            gaps = self._meter(snapshot, own, keys, origin=self._before.sketched(keys))
+            own = self._updated[self._sides.index(self._follower)].sketched()
+            gaps = self._meter(snapshot, own, keys, origin=self._before.sketched())
             yield gaps, unanchored_changes(gaps)

@@ -1,19 +1,21 @@
 """Comparing two scripts or tapes: starting their runs within the limit, and keeping their tapes if asked."""
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
-from paritylab._backends.jobs.pairing import Given, Pairing
+from paritylab._backends.jobs.pairing import Given, Pair, Pairing
 from paritylab._backends.jobs.wider_runs import WiderRuns
 from paritylab._core import ParityError
 from paritylab._instrument.taping.plan import Plan
 from paritylab._judge.reasons import Reason
+from paritylab._launch.budget import Footprint
 from paritylab._launch.commands import Launcher
-from paritylab._launch.job import SIDES, Ready, Said, Stepped
+from paritylab._launch.job import SIDES, Ready, Restarted, Said, Stepped
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
 from paritylab._launch.settings import Settings
@@ -26,9 +28,11 @@ class _OutOfRuns(Exception):
 
 
 class ScriptComparison(JobRunner):
+    limits_runs = may_upcast = True
+
     def __init__(self, given: dict[str, Given], settings: Settings) -> None:
         super().__init__(settings)
-        self._given = given
+        self._given, self.footprint = given, Footprint()
 
     def _announcement(self) -> str:
         jobs = [side for side in SIDES if not isinstance(self._given[side], Tape)]
@@ -42,7 +46,7 @@ class ScriptComparison(JobRunner):
         )
 
     def _fate_of_files(self) -> str:
-        kept = self._kept_files
+        kept = self.settings.keep_files
         return "No run changes your files: what it writes " + (f"goes to {kept}." if kept else "is thrown away.")
 
     def work(self) -> None:
@@ -71,7 +75,7 @@ class ScriptComparison(JobRunner):
         for side, given in self._given.items():
             for node, folder in enumerate(given.folders if isinstance(given, Tape) else ()):
                 shutil.copytree(folder, kept / side / str(node) / folder.name)
-        settings = dataclasses.asdict(dataclasses.replace(self.settings, device="auto", keep_files=None))
+        settings = dataclasses.asdict(dataclasses.replace(self.settings, device="auto", keep_files=None, workdir=None))
         (kept / "check.json").write_text(json.dumps({"runs": runs, "settings": settings}))
 
     def start(self, side: str, launcher: Launcher, plan: Plan, why: str) -> RunRecord:
@@ -79,17 +83,29 @@ class ScriptComparison(JobRunner):
             raise _OutOfRuns(why)
         return super().start(side, launcher, plan, why)
 
+    def _judge(self, pairing: Pairing, pair: Pair) -> str:
+        """Returns the message of a job that failed before its last step."""
+        runs = WiderRuns(self, pairing, pair)
+        if not (failure := runs.as_it_is.judge()):
+            runs.upcast_if_needed()
+        return failure
+
     def _compare(self) -> None:
         closing, failure = StepRows().record(0, {}, True, []), ""
         try:
             pairing, settings = Pairing(self, self._given), self.settings
             # A follower's tensors are not its own, so a candidate that follows a tape would show no drift.
-            pair = pairing.pair(anchored=not (settings.drift and isinstance(self._given["reference"], Tape)))
-            runs = WiderRuns(self, pairing, pair)
-            if not (failure := runs.as_it_is.judge()):
-                runs.upcast_if_needed()
+            anchored = not (settings.drift and isinstance(self._given["reference"], Tape))
+            judge, restart = (
+                functools.partial(self._judge, pairing),
+                functools.partial(self.emit, Restarted(upcast=False)),
+            )
+            failure = pairing.until_followed(functools.partial(pairing.pair, anchored), judge, restart)
         except _OutOfRuns as needed:
             closing.remarks.doubts.append(Reason.OUT_OF_RUNS(most=self.settings.max_runs, why=needed))
+        finally:
+            for run in self.runs:
+                self.footprint.add([] if run.plan.upcast else run.reports)
         self.end_job()
         counts = ", ".join(f"{side} {count}" for side, count in self.counts.items())
         self.emit(Ready({"environment": {"runs": counts or "none"}}))

@@ -6,9 +6,11 @@ from typing import Any
 
 from paritylab._backends.jobs.backend import JobBackend, TwinJobs, could_draw_alike, draws_other_numbers
 from paritylab._backends.jobs.caveats import Caveats
+from paritylab._backends.jobs.following import check_followed
 from paritylab._backends.jobs.pairing import Pair, Pairing, parameter_gap
 from paritylab._backends.jobs.recordings import described
-from paritylab._backends.jobs.taped import TapedSide, TapeMeter
+from paritylab._backends.jobs.taped import TapedSide
+from paritylab._backends.jobs.taped_snapshot import TapeMeter
 from paritylab._compare.anchored import AnchoredComparator
 from paritylab._compare.drift import DriftComparator
 from paritylab._compare.loop import Comparator, ComparisonLoop
@@ -24,6 +26,7 @@ from paritylab._launch.job import Ready, Stepped
 from paritylab._launch.job_runner import JobRunner
 from paritylab._measure.anchored import OtherRuns
 from paritylab._result import StepRecord
+from paritylab._result.live import Suspect
 from paritylab._result.log import Log
 from paritylab._store.tape import STOPPED, Tape
 
@@ -63,6 +66,7 @@ class JudgedPair:
                 self._jobs.wait(pair.following, lambda tape: tape.substeps >= substeps)  # noqa: B023
             if pair.other.tape.substeps < substeps:
                 return
+            check_followed(pair.other.leader, pair.following, substeps)
             self._jobs.gate()
             for side, other in (pair[:2], pair[1::-1]):
                 side.look_at(step)
@@ -71,6 +75,7 @@ class JudgedPair:
 
     def _begin(self, pair: Pair) -> ComparisonLoop:
         settings, anchored, state = self.settings, pair.other.leader is not None, ComparisonState(TapeMeter())
+        state.suspect = lambda *found: self._jobs.emit(Suspect(*found, bool(self._pairing.upcast)))  # type: ignore[call-arg]
         drift = not anchored or (settings.drift and pair.other.label == "reference")
         free = self._pairing.free_run("reference", pair.leader.tape.steps)[:1] if anchored and drift else ()
         candidate, reference = pair.aligned(*free)

@@ -5,11 +5,14 @@ import copy
 import dataclasses
 import logging
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from paritylab._backends.jobs.backend import could_draw_alike, draws_other_numbers
+from paritylab._backends.jobs.following import NeedsParameters, check_followed
 from paritylab._backends.jobs.layouts import layouts_for
-from paritylab._backends.jobs.taped import TapedSide, TapedSnapshot, TapeMeter
+from paritylab._backends.jobs.taped import TapedSide
+from paritylab._backends.jobs.taped_snapshot import TapedSnapshot, TapeMeter
 from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
 from paritylab._core import EPSILON, Kind, ParityError, coarsest, counted
 from paritylab._core.formats import is_half
@@ -31,8 +34,7 @@ from paritylab._store.tape import FINISHED, Tape
 logger = logging.getLogger("paritylab")
 
 Given = Launcher | Tape
-_COPIES = 3.0
-"""Copies of the model that a step writes: the leader's gradients and parameters, and the follower's gradients."""
+_Used = TypeVar("_Used")
 
 
 class Pair(NamedTuple):
@@ -47,6 +49,13 @@ class Pair(NamedTuple):
     """The most steps to judge: those asked for, less those skipped. The jobs may end sooner."""
     as_written: TapedSide | None = None
     """The follower's first run, in fp32, if it was then run again in the leader's half format."""
+
+    def finish(self, jobs: JobRunner) -> "Pair":
+        """Wait for the follower, as any further run has to. Raises NeedsParameters if it has left the tape."""
+        if self.following:
+            jobs.wait(self.following)
+            check_followed(self.other.leader, self.following)
+        return self
 
     def aligned(self, *more: TapedSide) -> tuple[TapedSide, TapedSide]:
         """Returns the candidate and the reference, once both number their steps and name their tensors alike."""
@@ -107,7 +116,7 @@ def _first_microbatch_errors(pair: Pair) -> dict[Call, float]:
     """The error of each module's output in rank 0's first microbatch."""
     leader, other = pair[:2]
     terms = Terms(other.declared, leader.declared)
-    return ModuleComparison(leader.traces(0)[:1], other.traces(0)[:1], terms).output_errors()
+    return ModuleComparison(leader.traces(0)()[:1], other.traces(0)()[:1], terms).output_errors()
 
 
 def _steps_before(straight: TapedSide, resumed: TapedSide) -> int:
@@ -156,10 +165,15 @@ class Pairing:
         tapes = [side for side in given.values() if isinstance(side, Tape)]
         self.without_dropout = tapes[0].header["without_dropout"] if tapes else asked.dropout == "off"
         self._skips = dict.fromkeys(given, tapes[0].header["skip"] if tapes else asked.from_step)
+        self._first_step, self._resumed = self._skips["candidate"], ""
         self._may_turn_dropout_off = asked.dropout == "auto" and not tapes
         self._aligned = self.other_substeps = False
+        self._purpose = ""
+        """Why the next runs are needed, as the start of a sentence."""
         self._one_seed = any(tape.header["version"] == 1 for tape in tapes)
         self.same_start = asked.same_start
+        self._has_parameters = asked.drift
+        """Whether leaders store their parameters. Drift is measured on them, and some followers cannot do without."""
         self._with_dropout: dict[Call, float] = {}
         """The errors of the first microbatch while dropout was still on, if its masks should have agreed."""
         self.dropout_finding: Finding | None = None
@@ -198,24 +212,48 @@ class Pairing:
     def _how(self) -> str:
         return f", upcast to {self.upcast.to}" if self.upcast else ""
 
-    def upcast_to(self, upcast: Upcast) -> "Pairing":
+    def _store_parameters(self, needed: NeedsParameters) -> None:
+        """Call this before the pair runs again."""
+        logger.info("Starting over, because %s.", needed)
+        self._has_parameters, self._purpose = True, f"{needed}; "
+        self._jobs.end_job()
+        for run in self._jobs.runs:
+            if os.fspath(needed.leader) in (run.plan.folder, *run.plan.leader):
+                self._jobs.remove_tape(run)
+
+    def upcast_to(self, upcast: Upcast, purpose: str = "") -> "Pairing":
         """Seeds, dropout and the first step stay as `pair` has settled them."""
         other = copy.copy(self)
         other.given, other.upcast, other.dropout_finding = upcast_sides(self.given, upcast), upcast, None
+        other._purpose = purpose and f"{purpose}; "
         return other
 
-    def again(self, upcast: Upcast, like: Pair, steps: int) -> tuple["Pairing", Pair]:
-        """Run both sides upcast, in the way in which they ran for `like`."""
-        other = self.upcast_to(upcast)
-        pair = other._attempt(steps, anchored=bool(like.other.leader))
-        return other, pair._replace(resumed=like.resumed, steps=steps)
+    def again(self, like: Pair, steps: int) -> Pair:
+        """Run both sides in the way in which they ran for `like`."""
+        return self._attempt(steps, anchored=bool(like.other.leader))._replace(resumed=like.resumed, steps=steps)
 
-    def free_run(self, side: str, steps: int) -> tuple[TapedSide, RunRecord | None]:
+    def until_followed(
+        self, pair: Callable[[], Pair], use: Callable[[Pair], _Used], restart: Callable[[], None] = lambda: None
+    ) -> _Used:
+        """`use` of the pair. If its follower turns out to need the parameters, `restart`, and the same with those."""
+        while True:
+            made = None
+            try:
+                return use(made := pair())
+            except NeedsParameters as needed:
+                if made is not None and needed.leader is not made.leader.tape:  # it is another pair's
+                    raise
+                self._store_parameters(needed)
+                restart()
+
+    def free_run(self, side: str, steps: int, leads: bool = False) -> tuple[TapedSide, RunRecord | None]:
         if isinstance(given := self.given[side], Tape):
             return TapedSide(side, given, self._precision, self._asked.ignore), None
-        plan = dataclasses.replace(self._plan(side, steps), copies=_COPIES)
-        run = self._jobs.start(side, given, plan, f"it runs on its own{self._how}, and writes a tape")
-        if (tape := self._jobs.wait(run)) is None or not tape.steps:
+        plan = self._plan(side, steps)
+        if leads and not self._has_parameters:  # a probe looks at the parameters before and after its step
+            plan = dataclasses.replace(plan, whole_from=max(plan.steps - 2, 0) if self._probe else None)
+        run = self._jobs.start(side, given, plan, f"{self._purpose}it runs on its own{self._how}, and writes a tape")
+        if (tape := self._jobs.wait(run)) is None or not tape.steps or run.is_refused:
             raise ParityError(run.failure or f"The {side} ended before step {run.plan.skip}. Ask for an earlier one.")
         return TapedSide(side, tape, self._precision, self._asked.ignore), run
 
@@ -228,7 +266,9 @@ class Pairing:
         peeks = tape.end == FINISHED and tape.steps < steps
         plan = dataclasses.replace(plan, leader=tuple(map(os.fspath, tape.folders)), peeks=peeks, **formats)
         in_format = "".join(f", in {name}" for name in {*formats.values()} if name)
-        run = self._jobs.start(side, given, plan, f"it follows the {leader.label}'s tape{in_format}{self._how}")
+        run = self._jobs.start(
+            side, given, plan, f"{self._purpose}it follows the {leader.label}'s tape{in_format}{self._how}"
+        )
         own = self._jobs.wait(run, lambda own: own.substeps >= len(tape.substeps_of(0)))
         if own is None or own.substeps < len(tape.substeps_of(0)):
             raise ParityError(run.failure or f"The {side} ended before it had finished step {plan.skip}.")
@@ -242,7 +282,7 @@ class Pairing:
         first, second = "candidate", "reference"
         if isinstance(self.given[second], Tape):
             first, second = second, first
-        leader, leading = self.free_run(first, steps)
+        leader, leading = self.free_run(first, steps, leads=anchored)
         if followed := anchored and self._follow(second, leader, steps):
             return Pair(leader, followed[0], leading, followed[1])
         other, free = self.free_run(second, min(steps, leader.tape.steps + (leader.tape.end == FINISHED)))
@@ -276,7 +316,7 @@ class Pairing:
 
     def pair(self, anchored: bool) -> Pair:
         """Run both sides. They may start over: with one seed, without dropout, or aligned with a side that resumes."""
-        steps, resumed = self._asked.steps - min(self._skips.values()), ""
+        steps = self._asked.steps - self._first_step
         while True:
             pair = self._attempt(steps, anchored)
             if side := self._place_split_model(pair):
@@ -289,22 +329,24 @@ class Pairing:
             if shards and not (self.same_start or self._one_seed):
                 self._one_seed, why = True, "unseeded ranks began with other shards, so all get one seed"
             elif ahead := self._ahead(pair, steps):
-                resumed, behind = (pair.leader.label, pair.other.label)[:: 1 if ahead > 0 else -1]
-                self._align(resumed, behind, abs(ahead))
-                why = f"the {resumed} has resumed {counted(abs(ahead), 'step')} ahead"
+                self._resumed, behind = (pair.leader.label, pair.other.label)[:: 1 if ahead > 0 else -1]
+                self._align(self._resumed, behind, abs(ahead))
+                why = f"the {self._resumed} has resumed {counted(abs(ahead), 'step')} ahead"
             elif self._may_turn_dropout_off and draws_other_numbers(*pair[:2]) and not self._lost_stream(pair):
                 self._may_turn_dropout_off, self.without_dropout = False, True
                 self._with_dropout = _first_microbatch_errors(pair) if _first_masks_agree(pair) else {}
                 why = "the sides cannot draw the same dropout masks, so dropout is turned off"
             else:
                 self._judge_first_microbatch(pair)
-                return self._in_the_candidates_format(pair, steps)._replace(resumed=resumed, steps=steps)
+                return self._in_the_candidates_format(pair, steps)._replace(resumed=self._resumed, steps=steps)
             logger.info("Starting over, because %s.", why)
+            self._purpose = f"{why}; "
             self._jobs.remove_tapes()
 
     def _judge_first_microbatch(self, pair: Pair) -> None:
         """If the first microbatch's masks should have agreed, its errors with dropout on are judged too."""
-        if errors := self._with_dropout:
+        errors, self._with_dropout = self._with_dropout, {}
+        if errors:
             leader, other = pair[:2]
             headers, compute = (
                 (leader.headers[0], other.headers[0]),
@@ -320,6 +362,7 @@ class Pairing:
         if self._probe or self.upcast or not follower.leader or follower.label != "reference":
             return pair
         for formats in _half_formats(leader, follower):
+            pair.finish(self._jobs)
             with contextlib.suppress(ParityError):  # some operators refuse half precision, so the next format is tried
                 followed = self._follow(follower.label, leader, steps, **formats)
                 assert followed is not None

@@ -16,7 +16,7 @@ from paritylab._core.secrets import secrets_in
 from paritylab._launch.commands import Command, Process
 from paritylab._launch.job import Job
 from paritylab._launch.worker import configured, join_group
-from paritylab._sandbox.supervisor import Sandbox
+from paritylab._sandbox.spec import Sandbox
 from paritylab.recipe import Recipe
 from paritylab.script import Script
 

@@ -15,13 +15,18 @@ from paritylab._launch.processes import RunRecord
 from paritylab._launch.settings import Settings
 from paritylab._result import StepRows
 from paritylab._result.upcast import after_failure, to_fp32
+from paritylab._store.entries import DATA
 from paritylab._store.tape import UPCAST, first_header, format_in_use, index_files, seal_index
+from paritylab._store.tape_index import Index
 
-_PARTS = ("tensors", "turns", "batches", UPCAST)
+_PARTS = (DATA, "batches", UPCAST, "tensors", "turns")
+"""A tape's subfolders. The last two are those of versions 1 and 2."""
 
 
 class Taping(JobRunner):
     """It writes beside the folder's present tape, and replaces that only once the new one is whole."""
+
+    keeps_tape = may_upcast = True
 
     def __init__(self, launcher: Launcher, folder: Path, overwrite: bool, settings: Settings) -> None:
         super().__init__(settings)
@@ -76,7 +81,9 @@ class Taping(JobRunner):
             self.end_job()
             if self._replaces:
                 shutil.rmtree(draft, ignore_errors=True)
-            elif not any(b'"step":' in path.read_bytes() for path in index_files(draft)):
+            elif any(run.is_refused for run in self.runs[:1]) or not any(
+                Index(each).steps for each in index_files(draft)
+            ):
                 _remove_empty_tape(draft)
         self.emit(Stepped(StepRows().record(0, {}, True, []), last=True))
 

@@ -1,10 +1,11 @@
 """The runs of two scripts in wider formats: fp32 for a half-precision pair, and fp64 for a suspect in fp32.
 
-Each wider pair runs at most once, when it is first needed. That can be in the middle of judging the narrower one.
+A wider pair runs when it is first needed, which can be in the middle of judging the narrower one.
 """
 
 import functools
 import logging
+import math
 from typing import Any
 
 from paritylab._backends.jobs.backend import AnchoredTapes, TwinJobs
@@ -16,7 +17,7 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.upcast import PASSES, UPDATE, Obstacle, Upcast
 from paritylab._instrument.taping.plan import Rounding
 from paritylab._judge.terms import Terms
-from paritylab._launch.job import Ready
+from paritylab._launch.job import Ready, Restarted
 from paritylab._launch.job_runner import JobRunner
 from paritylab._measure.snapshot import Snapshot
 from paritylab._result import About
@@ -54,6 +55,10 @@ class WiderRuns:
         self._terms = Terms(reference.declared, self._candidate.declared)
         self.as_it_is = JudgedPair(jobs, pairing, pair, self)
         self._upcast: tuple[Log, About] | None = None
+        self._fp64: Pair | None = None
+        self._call_sites: Tape | None = None
+        self._reach: dict[str, float] = {}
+        """How many steps each of those two was asked for. It is infinite once one has failed."""
 
     def upcast_if_needed(self) -> None:
         """Call this once the run as it is has been judged."""
@@ -66,18 +71,26 @@ class WiderRuns:
 
     def _may_cast(self) -> bool:
         """False if the run in fp64 has shown that the candidate has no half cast of its own."""
-        in_fp64: Pair | None = vars(self).get("_in_fp64")
-        return in_fp64 is None or bool(self._what_was_widened(in_fp64)["half_casts"])
+        return self._fp64 is None or bool(self._what_was_widened(self._fp64)["half_casts"])
 
     def _in_fp32(self, steps: int) -> tuple[Log, About]:
         if self._upcast is None:
+            self._pair.finish(self._jobs)
             log, about = Log(()), dict[str, Any]()
-            try:
-                pairing, pair = self._pairing.again(to_fp32(self._terms.coarse), self._pair, steps)
+
+            def judge(pair: Pair) -> dict[str, Any]:
+                nonlocal log
                 judged = WiderRuns(self._jobs, pairing, pair, self._pair).as_it_is
-                log, failure = judged.log, judged.judge()
-                about = self._what_was_widened(pair)
-                about |= {"not_upcast": after_failure(failure, len(log.losses))} if failure else {}
+                log = judged.log
+                broke_off = (
+                    {"not_upcast": after_failure(failure, len(log.losses))} if (failure := judged.judge()) else {}
+                )
+                return self._what_was_widened(pair) | broke_off
+
+            try:
+                pairing = self._pairing.upcast_to(to_fp32(self._terms.coarse), "small faults show only in fp32")
+                restart = functools.partial(self._jobs.emit, Restarted(upcast=True))
+                about = pairing.until_followed(lambda: pairing.again(self._pair, steps), judge, restart)
             except NoUpcastRun as missing:
                 about = {"not_upcast": str(missing)}
             except ParityError as error:
@@ -96,20 +109,34 @@ class WiderRuns:
                 obstacles.append(Obstacle(UPDATE, f"the optimizer of the {side.label}'s tape computes in bf16"))
         return what_was_widened(casts[0], casts[1], obstacles)
 
-    @functools.cached_property
-    def _in_fp64(self) -> Pair | None:
+    def _further(self, rerun: str, step: int) -> int:
+        """How many steps that rerun must now take, to reach this step. 0 if it has reached it, or cannot run."""
+        if (needed := step - self._candidate.first_step + 1) <= self._reach.get(rerun, 0):
+            return 0
+        self._pair.finish(self._jobs)
+        self._reach[rerun] = steps = self._jobs.steps_of_rerun(needed, self._pair.steps, rerun in self._reach)
+        return steps
+
+    def _in_fp64(self, step: int) -> Pair | None:
         """Unless they belong to the declared format, half casts stay in place, so that a stray one does not vanish."""
+        if not (steps := self._further("fp64", step)):
+            return self._fp64
+        for run in filter(None, self._fp64[2:4] if self._fp64 else ()):
+            self._jobs.remove_tape(run)
         upcast = Upcast("fp64", self._pairing.upcast and self._pairing.upcast.half)
+        self._fp64, self._reach["fp64"] = None, math.inf
         try:
-            pair = self._pairing.again(upcast, self._pair, self._pair.steps)[1]
+            pairing = self._pairing.upcast_to(upcast, f"a suspect at step {step} is tried in fp64")
+            pair = pairing.until_followed(
+                lambda: pairing.again(self._pair, steps), lambda pair: pair.finish(self._jobs)
+            )
         except ParityError as error:
             logger.info("Twins must settle the suspect, since the jobs cannot run in fp64: %s", error)
             return None
-        if pair.following:
-            self._jobs.wait(pair.following)
         if not pair.other.leader or any(obstacle.affects == PASSES for obstacle in _obstacles(pair)):
             return None
         self._jobs.emit(Ready({"upcast": "fp64"}))
+        self._fp64, self._reach["fp64"] = pair, steps
         return pair
 
     @functools.cached_property
@@ -130,20 +157,22 @@ class WiderRuns:
 
     def in_fp64(self, step: int) -> Gaps | None:
         may_run = self._jobs.settings.upcast and self._terms.compute == "fp32"
-        return AnchoredTapes(*pair.aligned()).backward_gaps(step) if may_run and (pair := self._in_fp64) else None
+        return AnchoredTapes(*pair.aligned()).backward_gaps(step) if may_run and (pair := self._in_fp64(step)) else None
 
-    @functools.cached_property
-    def _noting_call_sites(self) -> Tape | None:
+    def _noting_call_sites(self, step: int) -> Tape | None:
         """The candidate in fp32 once more. Its first run was only read, and so has not noted them."""
         try:
-            return self._pairing.upcast_to(Upcast("fp32", None)).free_run("candidate", self._pair.steps)[0].tape
+            if steps := self._further("call sites", step):
+                pairing = self._pairing.upcast_to(Upcast("fp32", None), f"a suspect at step {step} vanished in fp64")
+                self._call_sites = pairing.free_run("candidate", steps, leads=True)[0].tape
         except ParityError as error:
             logger.info("The candidate's path in fp32 could not be followed: %s", error)
-            return None
+            self._reach["call sites"] = math.inf
+        return self._call_sites
 
     def other_path_in_fp64(self, step: int) -> bool:
-        assert self._in_fp64 is not None
-        number, tapes = step - self._candidate.first_step, (self._noting_call_sites, self._in_fp64.aligned()[0].tape)
+        assert self._fp64 is not None
+        number, tapes = step - self._candidate.first_step, (self._noting_call_sites(step), self._fp64.aligned()[0].tape)
         last = [tape.substep(tape.substeps_of(number)[-1]) for tape in tapes if tape and tape.steps > number]
         return len({tuple(rank["call_sites"] for rank in substep.headers) for substep in last}) > 1
 
@@ -153,4 +182,4 @@ class WiderRuns:
         second, first = again.backward(step), self._candidate.twin(self._candidate.tape, step).backward(step)
         if Terms(*(side.declared for side in self._pair[:2])).one_clips:
             second, first = (each.as_the_optimizer_sees().with_loss() for each in (second, first))
-        return second, first.sketched(second.layout)
+        return second, first.sketched()

@@ -62,7 +62,7 @@ class _ImportHooks:
 
     def _execute_then_start(self, name: str, execute: Callable[[Any], None], module: Any) -> None:
         if _IS_TRIAL and name == "torch":
-            trial.report(watches=os.getpid())
+            trial.mark_as_watched()
         self._open.add(name)
         try:
             execute(module)

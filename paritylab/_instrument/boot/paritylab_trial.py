@@ -1,6 +1,6 @@
 """What each Python of a taped job does before the script's first line."""
 
-import json
+import importlib.util
 import os
 import sys
 import time
@@ -11,17 +11,28 @@ _LONGEST_WAIT = 30
 """Seconds. paritylab ends the job at once, unless this process is out of its reach."""
 
 
-def report(**message: Any) -> None:
-    pipe = os.open(os.environ["PARITYLAB_RECORD_STATUS"] + "/pipe", os.O_WRONLY | os.O_NONBLOCK)
-    os.write(pipe, json.dumps(message).encode() + b"\n")
-    os.close(pipe)
+_FOLDER = os.environ["PARITYLAB_RECORD_STATUS"]
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK", "SLURM_PROCID")
+
+
+def _reports() -> Any:
+    """By its path, since importing it from the package would import torch."""
+    path = Path(__file__).parents[2] / "_sandbox" / "reports.py"
+    spec: Any = importlib.util.spec_from_file_location("paritylab_reports", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def mark_as_watched() -> None:
+    reports = _reports()
+    reports.mark(_FOLDER, reports.WATCHED)
 
 
 def stop(reason: str) -> NoReturn:
     """It waits to be killed, since a shell script would go on to its next line if this process exited."""
     print("paritylab:", reason, file=sys.stderr, flush=True)
     try:
-        report(stopped=reason[:1000])
+        _reports().report(_FOLDER, stopped=reason)
         time.sleep(_LONGEST_WAIT)
     finally:
         os._exit(1)
@@ -32,7 +43,7 @@ def check_private() -> None:
     if "TracerPid:\t0\n" in Path("/proc/self/status").read_text(errors="replace"):
         stop(
             "It had a process started by a scheduler or a daemon, where paritylab cannot keep its writes private. "
-            "Run paritylab inside the allocation, with a command that starts the ranks itself, such as torchrun."
+            "Start the ranks with srun, mpirun or torchrun."
         )
 
 
@@ -41,8 +52,7 @@ def give_rank_its_hash_seed() -> None:
 
     Python reads the seed as it starts, so it has to start again.
     """
-    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
-    seeded_by_paritylab = os.environ.get("PARITYLAB_HASH_SEED") == os.environ.get("PYTHONHASHSEED") == "0"
-    if seeded_by_paritylab and rank.isdigit() and int(rank):
+    rank, seed = next(filter(None, map(os.environ.get, _RANK_VARIABLES)), "0"), os.environ.get("PYTHONHASHSEED")
+    if seed and os.environ.get("PARITYLAB_HASH_SEED") == seed != rank and rank.isdigit():  # paritylab has set it
         words = Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1]
-        os.execve(sys.executable, words, {**os.environ, "PYTHONHASHSEED": rank})
+        os.execve(sys.executable, words, {**os.environ, "PYTHONHASHSEED": rank, "PARITYLAB_HASH_SEED": rank})

@@ -114,12 +114,16 @@ class Exits:
 
     def _watch(self, device: int | None) -> None:
         """A rank that waits in a collective runs no hook, so its last step has to be written from this thread."""
-        position, looks = None, 0
+        position, looks, was_stopped = None, 0, False
         while True:
             time.sleep(_LOOK_SECONDS)
-            before, position = position, self._position() if self._others_stopped() else None
+            before, position = position, self._position()
             looks = looks + 1 if position and position == before else 0
-            if looks >= _LOOKS:
+            if not looks or looks % _LOOKS:  # asking goes to the file server, so a rank that moves does not ask
+                was_stopped &= bool(looks)
+                continue
+            is_stuck, was_stopped = was_stopped, self._others_stopped()
+            if is_stuck:
                 # On the job's own stream, reading would queue up behind the collective.
                 with contextlib.nullcontext() if device is None else torch.cuda.stream(torch.cuda.Stream(device)):
                     self._reached(Exit(WAIT))

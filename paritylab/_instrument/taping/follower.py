@@ -3,16 +3,13 @@
 The *leader* is the job that wrote the tape. Invariants:
 - No tensor is overwritten before it has been compared, so following cannot hide a difference.
 - The optimizer's state is written only at the start. After that it is the follower's own, fed the leader's gradients.
-- A twin keeps only sketches, since it only has to give a distance.
+- Where the leader has left a parameter out, the follower keeps its own. The caller checks that they have the same bits.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from paritylab._core import GRADIENTS, Key, Kind
 from paritylab._instrument.about import rank_and_size
@@ -22,39 +19,31 @@ from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.patches import Handler
 from paritylab._instrument.shadows import Shadow
+from paritylab._instrument.taping.exchange import Counterpart, Exchange, counterpart, overwrite
 from paritylab._instrument.taping.plan import Plan
-from paritylab._measure.assembly import one_of_each
 from paritylab._measure.sketch import as_real
-from paritylab._measure.sums import distance
-from paritylab._state import Shard, Shards, read_gradients, wrapper_prefix
+from paritylab._state import read_gradients, wrapper_prefix
 from paritylab._state.deepspeed import writing_gradients
 from paritylab._state.keyed import GradientOrder
 from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, values_at
+from paritylab._store.summaries import Held
 from paritylab._store.tape import Entries, Tape, TapedSubStep
 from paritylab._store.tape_files import TapeFiles
 
 
-def _overwrite(values: Tensor, target: Tensor, scale: float) -> None:
-    """It writes through `.data`, since autograd would refuse a saved tensor whose version has changed."""
-    values.data.copy_((target if scale == 1 else target * scale).reshape(values.shape))
+def _counterparts(taped: Entries, held: dict[Key, Held]) -> dict[Key, Counterpart]:
+    rank = rank_and_size()[0]
+    return {key: counterpart(taped.get(key, []), each, rank) for key, each in held.items()}
 
 
-def _counterparts(taped: Entries, key: Key, shard: Shard) -> list[Entry]:
-    """The leader's entries from which this shard's values can be taken."""
-    fitting = [entry for entry in taped.get(key, ()) if entry.region.shape == shard.region.shape]
-    if shard.region.summand_of is not None and all(entry.region != shard.region for entry in fitting):
-        return []  # Partial gradients cannot be recovered from their sum over ranks.
-    return one_of_each(fitting, rank_and_size()[0])
-
-
-def _gradient_sources(taped: TapedSubStep, key: Key, shard: Shard, final: bool | None, will_clip: bool) -> list[Entry]:
+def _gradient_sources(taped: TapedSubStep, name: str, kind: Kind, final: bool | None, will_clip: bool) -> list[Entry]:
     """The leader's gradient from the same point of the step: before clipping, or as the optimizer gets it."""
-    raw, clipped = (_counterparts(taped.tensors, key.as_kind(kind), shard) for kind in GRADIENTS)
+    raw, clipped = (taped.tensors.get(Key(each, name), []) for each in GRADIENTS)
     unseen_clipping = taped.headers[0]["clips_inside"]
     if will_clip:  # inside its step, as DeepSpeed does
         return raw
     if final:
-        return [] if unseen_clipping and key.kind is Kind.CLIPPED else clipped or raw
+        return [] if unseen_clipping and kind is Kind.CLIPPED else clipped or raw
     return raw if clipped or unseen_clipping or final is None else []
 
 
@@ -63,6 +52,9 @@ class Follower(Action):
 
     def __init__(self, job: Observer, plan: Plan, files: TapeFiles) -> None:
         self._job, self._plan, self._files, self._order = job, plan, files, GradientOrder()
+        self._exchange = Exchange(plan, files)
+        self.is_unconfirmed = False
+        """Whether it takes all ranks' checksums to tell that the last update has given the leader's parameters."""
 
     @functools.cached_property
     def leader(self) -> Tape:
@@ -95,79 +87,69 @@ class Follower(Action):
     def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         return {"gradient_order": self._order.names} if opening else {}
 
-    def _exchange(self, key: Key, shard: Shard, sources: list[Entry], scale: float = 1.0, write: bool = True) -> Entry:
-        """Returns an entry for the shard as it was, and with `write` gives it the values of `sources`."""
-        files, rank = self._files, rank_and_size()[0]
-        if twin := self._plan.twin:
-            own = Entry(key, shard.region, shard.values.dtype, SKETCH, scale=scale)
-            own = files.sketched(own, shard) if key.kind in (*GRADIENTS, Kind.BUFFER) or twin.of_updates else own
-            if sources and sources[0].form == WHOLE and write:
-                _overwrite(shard.values, values_at(sources, shard.region, rank), scale)
-            return own
-        own, host = files.described(key, shard, scale)
-        alike = (own.region, own.dtype, own.digest, scale)
-        if any((entry.region, entry.dtype, entry.digest, entry.scale) == alike for entry in sources):
-            return own._replace(form=SAME)
-        if not sources or sources[0].form == SKETCH:
-            return files.sketched(own, shard) if key.kind is Kind.OPTIMIZER else files.stored(own, host)
-        target = values_at(sources, shard.region, rank).reshape(host.shape)
-        if scale == 1 and target.dtype == host.dtype and torch.equal(target, host):
-            return own._replace(form=SAME)
-        # In a step of several sub-steps, `gap` picks the one to judge: that in which the tensor differs most.
-        own = own._replace(gap=distance(host, target) if len(self._job.optimizers) > 1 and scale == 1 else 1.0)
-        own = files.stored(own, host)
-        if write:
-            _overwrite(shard.values, target, scale)
-        return own
+    @property
+    def _may_measure(self) -> bool:
+        """`locate()` and `inspect()` need the tensors of their step whole."""
+        return not (self._plan.probe and self._job.steps >= self._plan.steps - 1)
+
+    def has_left_out(self, name: str) -> bool:
+        """Whether the leader's tape lacks this parameter's values after the sub-step under way."""
+        entries = self.taped.tensors.get(Key(Kind.PARAMETER, name), ()) if self.taped else ()
+        return any(entry.form == SKETCH for entry in entries)
 
     @contextlib.contextmanager
-    def _refreshing_copies(self, taped: Entries, state: Shards) -> Iterator[None]:
+    def _refreshing_copies(self, taped: Entries, state: dict[Key, Held]) -> Iterator[None]:
         """The model's own weights follow their masters. Any that the script has left stale stay so, and show later."""
-        mastered = (slot for slot in self._job.reader.slots() if slot.parameter is not None)
-        fresh = [slot for slot in mastered if Key(Kind.PARAMETER, slot.name) in state and slot.is_refreshed]
+        keyed = ((Key(Kind.PARAMETER, s.name), s) for s in self._job.reader.slots() if s.parameter is not None)
+        mastered = [(key, slot) for key, slot in keyed if key in state and key in taped and taped[key][0].form == WHOLE]
+        fresh, rank = [(key, slot) for key, slot in mastered if slot.is_refreshed], rank_and_size()[0]
         yield
-        for slot in fresh:
+        for key, slot in fresh:
             for copy in slot.working_copies():
                 copy = self._job.reader.placed(slot.name, copy)
-                if sources := _counterparts(taped, Key(Kind.PARAMETER, slot.name), copy):
-                    _overwrite(copy.values, values_at(sources, copy.region, rank_and_size()[0]), 1.0)
+                if sources := counterpart(taped[key], Held(copy, None), rank).sources:
+                    overwrite(copy.values, values_at(sources, copy.region, rank))
 
-    def take_start(self, state: Shards) -> dict[Key, Entry]:
-        taped, found = self.leader.before(self._files.substeps) if self.taped else {}, {}
+    def take_start(self, state: dict[Key, Held]) -> dict[Key, Entry]:
+        taped = self.leader.before(self._files.substeps) if self.taped else {}
         with self._refreshing_copies(taped, state):
-            for key, shard in state.items():
-                if sources := _counterparts(taped, key, shard):
-                    found[key] = self._exchange(key, shard, sources)
-                elif not self._plan.twin:
-                    found[key] = self._files.whole(key, shard)
+            found = self._exchange(state, _counterparts(taped, state), measured=False)
         return {} if self._plan.twin else found
 
-    def take_state(self, state: Shards) -> list[Entry]:
-        taped = self.taped.tensors if self.taped else {}
+    def take_state(self, state: dict[Key, Held]) -> dict[Key, Entry]:
+        taped, twin = self.taped.tensors if self.taped else {}, self._plan.twin
+        if twin and not twin.of_updates:
+            state = {key: each for key, each in state.items() if key.kind is not Kind.OPTIMIZER}
+        origin = lambda key: self.leader.before(self._files.substeps).get(key, []) if taped else []
+        led, exchange = _counterparts(taped, state), self._exchange
+        moments = {key: each for key, each in state.items() if key.kind is Kind.OPTIMIZER}
+        weights = {key: each for key, each in state.items() if key.kind is not Kind.OPTIMIZER}
         with self._refreshing_copies(taped, state):
-            entries = [self._exchange(key, shard, _counterparts(taped, key, shard)) for key, shard in state.items()]
-        return [entry for entry in entries if not self._plan.twin or entry.place is not None]
+            found = exchange(moments, led) | exchange(weights, led, measured=self._may_measure, origin=origin)
+        left_out = (key for key in weights if any(entry.checksum is not None for entry in taped.get(key, ())))
+        self.is_unconfirmed = any(
+            key in found and not (found[key].form == SAME and led[key].is_certain) for key in left_out
+        )
+        return found
 
-    def take_gradients(self, shards: Shards, scale: float, final: bool | None) -> dict[Key, Entry]:
+    def take_gradients(self, held: dict[Key, Held], scale: float, final: bool | None) -> dict[Key, Entry]:
         """`final` is None for gradients to which a further backward pass may add. Those are left as they are."""
         if (taped := self.taped) is None:
             return {}
-        skipped, found = any(header["skipped"] for header in taped.headers), {}
+        skipped, will_clip = any(header["skipped"] for header in taped.headers), self._job.substep.clips_inside
+        sources = {key: _gradient_sources(taped, key.name, key.kind, final, will_clip) for key in held}
+        in_order = {key: held[key] for key in self._order.sorted(reversed(held))}
         with writing_gradients(self._job.reader.slots, self._job.reader.zero):
-            for key, shard in shards.items():
-                sources = _gradient_sources(taped, key, shard, final, self._job.substep.clips_inside)
-                found[key] = self._exchange(key, shard, sources, scale, write=final is not None and not skipped)
-                # A reader looks a "same" entry up under its own key, so a raw gradient cannot refer to a clipped one.
-                if found[key].form == SAME and sources[0].key != key:
-                    found[key] = self._files.whole(key, shard, scale)
+            write = final is not None and not skipped
+            found = self._exchange(in_order, _counterparts(sources, held), scale, write, self._may_measure)
         if final:
-            self._drop_gradients(taped, shards, skipped)
-        return found
+            self._drop_gradients(taped, held, skipped)
+        return {key: found[key] for key in held}
 
-    def _drop_gradients(self, taped: TapedSubStep, shards: Shards, skipped: bool) -> None:
+    def _drop_gradients(self, taped: TapedSubStep, held: dict[Key, Held], skipped: bool) -> None:
         """Where the leader had no gradient, or skipped the step, this job's optimizer must not step either."""
         lacks = lambda n: Key(Kind.GRADIENT, n) not in taped.tensors and Key(Kind.PARAMETER, n) in taped.tensors
-        lacking = {key.name for key, shard in shards.items() if skipped or (lacks(key.name) and shard.values.any())}
+        lacking = {key.name for key in held if skipped or (lacks(key.name) and held[key].shard.values.any())}
         for slot in self._job.reader.slots() if lacking else ():
             if slot.name in lacking and (skipped or slot.offset is None) and not slot.group:  # DeepSpeed needs its own
                 slot.holder.grad = None
@@ -184,5 +166,5 @@ class Follower(Action):
             return
         scale = substep.pending_scale
         substep.packer.downloads.finish()
-        for key, shard in shards.items():
-            substep.overflowed[key] = self._exchange(key, shard, _counterparts(taped.tensors, key, shard), scale.value)
+        held = {key: Held.of(shard) for key, shard in shards.items()}
+        substep.overflowed |= self._exchange(held, _counterparts(taped.tensors, held), scale.value, measured=False)

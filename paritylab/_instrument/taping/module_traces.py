@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from paritylab._core import named_tensors
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.observer import Observer
@@ -22,6 +23,8 @@ class ModuleTraces(Action):
         self._passes: list[Trace] = []
         self._evaluating: set[str] = set()
         """The modules that this sub-step has called in eval mode."""
+        self._activations = 0
+        """The bytes of all modules' outputs in the first sub-step, from which `locate()` tells its need of memory."""
         self._in_pass = self._with_gradients = self.paused = False
 
     def name_of(self, module: nn.Module) -> str | None:
@@ -47,6 +50,10 @@ class ModuleTraces(Action):
             self._in_pass = True
             self.tracer.forget_tensors()
             self._passes.append(Trace(rank_and_size()[0] * _PASSES_PER_RANK + len(self._passes)))
+        if not self._files.substeps:
+            self._activations += sum(
+                each.numel() * each.itemsize for each in named_tensors(output).values() if not each.is_nested
+            )
         self.tracer.returned(self._passes[-1], name, 1.0, module, arguments[0], arguments[1], output)
 
     def before_backward(self) -> None:
@@ -59,5 +66,9 @@ class ModuleTraces(Action):
         stored, evaluating = traces.encoded(self._passes, unscale), sorted(self._evaluating)
         self._passes, self._evaluating, self._in_pass = [], set(), False
         self.tracer.forget_tensors()
-        found = stored and {"passes": stored[0], "place": self._files.small(stored[1])}
-        return {"traces": found, "evaluating": evaluating}
+        fields = {"traces": None, "evaluating": evaluating} | ({"activations": self._activations} if opening else {})
+        if stored is None:
+            return fields
+        (path, place), is_wide = self._files.arrays([stored[1]])[0], stored[1].itemsize == 8
+        found = {"passes": stored[0], "file": path.name, "place": place, "wide": is_wide}
+        return fields | {"traces": found}

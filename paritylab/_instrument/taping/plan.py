@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from paritylab._core.upcast import Upcast
+from paritylab._sandbox.reports import report
 from paritylab._store.layouts import Layout
 
 VARIABLE = "PARITYLAB_TAPE"
@@ -68,10 +68,11 @@ class Plan:
     without_dropout: bool = False
     batches: bool = False
     """A leader stores its batches, and a follower takes them."""
-    copies: float = 2.0
-    """The disk must have room for this many copies of the trained parameters at each step."""
+    whole_from: int | None = 0
+    """A leader stores its parameters from this step on, or with None never. Until then a follower computes them."""
+    is_candidate: bool = False
     status: str = ""
-    """The folder of the pipe on which ranks report."""
+    """The folder in which ranks report."""
     one_seed: bool = False
     """If the script sets no seed, its ranks all get the same, and not one each."""
 
@@ -90,7 +91,4 @@ class Plan:
         return cls(**given | {"twin": given["twin"] and Rounding(**given["twin"]), "leader": tuple(given["leader"])})
 
     def report(self, **message: Any) -> None:
-        """Tell paritylab, through a pipe, since the disk may be what has failed. One short write is never split."""
-        pipe = os.open(f"{self.status}/pipe", os.O_WRONLY | os.O_NONBLOCK)
-        os.write(pipe, json.dumps(message).encode() + b"\n")
-        os.close(pipe)
+        report(self.status, **message)

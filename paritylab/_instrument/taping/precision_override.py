@@ -115,8 +115,10 @@ class PrecisionOverride(Action):
 
 
 class Perturbation(Action):
-    def __init__(self, job: Observer, rounding: Rounding, files: TapeFiles) -> None:
-        self._job, self._rounding, self._files = job, rounding, files
+    def __init__(self, job: Observer, rounding: Rounding, files: TapeFiles, follower: Follower) -> None:
+        self._job, self._rounding, self._files, self._follower = job, rounding, files, follower
+        self._unperturbed: list[tuple[Tensor, Tensor]] = []
+        """Weights that the tape cannot give back, each with a copy of it on the host."""
         self._perturbed: set[str] = set()
         self._in_update = contextlib.ExitStack()
 
@@ -129,8 +131,11 @@ class Perturbation(Action):
             slots = [slot for slot in self._job.reader.slots() if slot.name not in self._perturbed]
             # A frozen subclass may hold packed codes that only look like numbers, as bitsandbytes' Params4bit can.
             numbers = (slot for slot in slots if slot.is_trained or not is_packed(slot.holder))
-            weights = [shard.values.data for slot in numbers for shard in slot.working_copies() or [slot.value]]
-            perturb(weights, self._rounding.perturbation, self._seed())
+            weights = [(s.name, shard.values.data) for s in numbers for shard in s.working_copies() or [s.value]]
+            if amount := self._rounding.perturbation:
+                left_out = (values for name, values in weights if self._follower.has_left_out(name))
+                self._unperturbed += [(values, values.to("cpu", copy=True)) for values in left_out]
+                perturb([values for _, values in weights], amount, self._seed())
             self._perturbed |= {slot.name for slot in slots}
 
     def run_model(self, forward: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +144,10 @@ class Perturbation(Action):
             return forward(module, *args, **kwargs)
 
     def gradients(self, shards: Shards, scale: Later, final: bool) -> None:
+        while final and self._unperturbed:
+            weight, before = self._unperturbed.pop()
+            if weight.untyped_storage().size():  # a sharding wrapper frees what it has gathered
+                weight.copy_(before)
         if final and self._rounding.of_updates and self._job.live:
             values = [as_real(shard).values for shard in shards.values()]
             perturb(values, self._rounding.perturbation, self._seed())

@@ -21,7 +21,9 @@ def _likely_rank() -> int:
     """A script may build its model before it joins a process group."""
     given = next((os.environ[name] for name in _RANK_VARIABLES if os.environ.get(name, "").isdigit()), None)
     kind, _, number = multiprocessing.current_process().name.partition("-")
-    return int(given) if given else int(number) - 1 if kind == "SpawnProcess" and number.isdigit() else 0
+    if not given and kind == "SpawnProcess" and number.isdigit():
+        return int(number) - 1
+    return int(given or os.environ.get("SLURM_PROCID") or 0)  # last, since one task may start several ranks
 
 
 class Seeds(Action):

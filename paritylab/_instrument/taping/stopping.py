@@ -11,13 +11,16 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from paritylab._core import Key, ParityError
+from paritylab._core.torch_private import default_store
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.observer import Observer
@@ -27,19 +30,29 @@ from paritylab._instrument.taping.exits import SAVE, WAIT, Exit, Exits
 from paritylab._instrument.taping.plan import Plan
 from paritylab._measure.checksums import checksums
 from paritylab._measure.sketch import as_real
-from paritylab._sandbox.ranks import marker
+from paritylab._sandbox import reports
 from paritylab._state import Shards, read_buffers, read_parameters
 from paritylab._store.downloads import Later
 from paritylab._store.tape import FAILED, FINISHED, STOPPED
 from paritylab._store.tape_files import TapeFiles
+
+_ENDED, _OTHER_NODES_SECONDS = "paritylab/ended", 120.0
 
 
 def wait_to_be_killed() -> None:
     threading.Event().wait()
 
 
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", rank_and_size()[1]))
+def _await_other_nodes(waits: bool) -> None:
+    """For nodes that are each taped by a paritylab of their own. One that is killed early takes the others with it."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    with contextlib.suppress(RuntimeError):  # the store's node has seen that all have ended, and is gone
+        store, deadline = default_store(), time.monotonic() + _OTHER_NODES_SECONDS
+        ended = store.add(_ENDED, 1)
+        while waits and ended < dist.get_world_size() and time.monotonic() < deadline:
+            time.sleep(0.05)
+            ended = store.add(_ENDED, 0)
 
 
 class Stopping(Action):
@@ -107,7 +120,11 @@ class Stopping(Action):
         with contextlib.suppress(OSError):
             if not isinstance(error, ParityError):
                 traceback.print_exception(error)
+        try:
             self._plan.report(failure=reason[:600], refused=isinstance(error, ParityError))
+        except OSError:  # the disk is full, but the job's output still gets through
+            print(f"paritylab: {reason}", file=sys.stderr, flush=True)
+            os._exit(1)
         if not self._exiting:
             wait_to_be_killed()
 
@@ -129,22 +146,28 @@ class Stopping(Action):
             self._plan.report(progress=job.progress, why=job.why_nothing())
             return
         files.append({"end": how, "remarks": job.remarks, "before": self._cut and self._cut.action})
-        files.close()
         if waits:
             self._stopped_file(job.steps).touch()
-        self._plan.report(end=how, waits=waits, size=rank_and_size()[1], local=_local_ranks())
+        self._plan.report(end=how, waits=waits, size=rank_and_size()[1])
+        if self._has_unseen_ranks():
+            _await_other_nodes(waits)
+            self._plan.report(other_nodes_ended=True)
+
+    def _has_unseen_ranks(self) -> bool:
+        """Whether some of the job's ranks report to another paritylab."""
+        return len(reports.hosts_marked(self._plan.status, reports.JOINED)) < rank_and_size()[1]
 
     def _mark_as_rank(self) -> None:
         """The sandbox ends the command once its ranks have ended. A script that only prepares data is not a rank."""
-        Path(marker(self._plan.status, os.getpid())).write_text(str(_local_ranks()))
+        reports.mark(self._plan.status, reports.TRAINS)
 
     def _stopped_file(self, steps: int) -> Path:
         return Path(self._plan.status, f"stopped-{min(steps, self._plan.steps)}")
 
     def _others_stopped(self) -> bool:
-        """Whether another rank may have been stopped. Those on other nodes cannot be seen, and may have at the end."""
-        on_other_nodes = _local_ranks() < rank_and_size()[1] and self._job.steps >= self._plan.steps
-        return on_other_nodes or any(Path(self._plan.status).glob("stopped-*"))
+        """Whether another rank may have been stopped. Those that cannot be seen may have been at the end."""
+        unseen = self._job.steps >= self._plan.steps and self._has_unseen_ranks()
+        return unseen or any(Path(self._plan.status).glob("stopped-*"))
 
     def _exit_reached(self, exit: Exit) -> None:
         job = self._job

@@ -2,12 +2,14 @@
 
 import math
 import shutil
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from paritylab._core import Key, Kind, ParityError
 from paritylab._core.memory import spare_memory
+from paritylab._core.words import in_units
 from paritylab._instrument.about import describe_job, rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.discovery import has_parameters
@@ -15,17 +17,25 @@ from paritylab._instrument.networks import JobReader, Network
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.shadows import Shadow
 from paritylab._instrument.substep import SubStep
+from paritylab._instrument.taping.clipped import stored_gradients
+from paritylab._instrument.taping.exchange import gradient_errors
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.plan import Plan
-from paritylab._measure.sketch import as_real
+from paritylab._measure.assembly import elements
+from paritylab._measure.sketch import as_real, is_small
+from paritylab._sandbox import reports
 from paritylab._state import Region, Shards, read_state
 from paritylab._store.downloads import Later
-from paritylab._store.entries import Entry
+from paritylab._store.entries import SKETCH, WHOLE, Entry
+from paritylab._store.summaries import Held
+from paritylab._store.tape import format_in_use
 from paritylab._store.tape_files import TapeFiles
 
+_BULKY = Kind.GRADIENT, Kind.PARAMETER
 
-def _real(shards: Shards) -> Shards:
-    return {key: as_real(shard) for key, shard in shards.items()}
+
+def _held(shards: Shards) -> dict[Key, Held]:
+    return {key: Held.of(as_real(shard)) for key, shard in shards.items()}
 
 
 class FindNetworks(Action):
@@ -86,6 +96,7 @@ class TapeWriter(Action):
         self._started: set[Key] = set()
         self._masters: dict[str, tuple[int, Region]] = {}
         self._announced: set[str] = set()
+        self._start_bytes = 0
 
     def open(self) -> None:
         """This waits until there is something to write, since a launcher's process has the hooks too."""
@@ -93,6 +104,7 @@ class TapeWriter(Action):
             (rank, size), plan = rank_and_size(), self._plan
             header = {"world_size": size, "skip": plan.skip, "without_dropout": plan.without_dropout}
             self.files.open(rank, header | {"batches": plan.batches})
+            reports.mark(plan.status, reports.JOINED)
             plan.report(rank=rank)
 
     @property
@@ -114,20 +126,21 @@ class TapeWriter(Action):
         self._started -= {Key(Kind.PARAMETER, name) for name in moved if not self.files.substeps}
         # What an optimizer has just made in its first step is no starting state.
         is_new = lambda key: key not in self._started and not (key.kind is Kind.OPTIMIZER and key.name in stepped)
-        new = _real({key: shard for key, shard in read_state(reader).items() if is_new(key)})
+        new = _held({key: shard for key, shard in read_state(reader).items() if is_new(key)})
         self._started, self._masters = self._started | new.keys(), holders
-        self._start |= self._follower.take_start(new) if self._follower else self.files.all_whole(new)
+        before = self.files.size
+        self._start |= self._follower.take_start(new) if self._follower else self.files.stored_once(new)
+        self._start_bytes += self.files.size - before
 
     def _check_room(self) -> None:
-        plan, slots = self._plan, self._job.reader.slots()
-        sizes = [math.prod(slot.value.region.shape) * slot.value.values.itemsize for slot in slots]
-        trained = sum(size for size, slot in zip(sizes, slots) if slot.is_trained)
-        free, each = shutil.disk_usage(plan.folder).free - sum(sizes), plan.copies * trained
-        if each * (plan.steps - plan.skip) > free:
+        """The caller measures the first step, and refuses what will not fit. Here it is only whether that step does."""
+        slots, free = self._job.reader.slots(), shutil.disk_usage(self._plan.folder).free
+        sizes = (math.prod(s.value.region.shape) * s.value.values.itemsize * (1 + s.is_trained) for s in slots)
+        # Other ranks may have written their part of the start already.
+        if (needed := sum(sizes)) > free + sum(path.stat().st_size for path in Path(self._plan.folder).rglob("*.bin")):
             raise ParityError(
-                f"Its tapes need {(each * (plan.steps - plan.skip) + sum(sizes)) / 1e9:.3g} GB, and the disk of "
-                f"{plan.folder} has room for {max(int(free / (each or 1)), 0)} steps. Ask for fewer steps or a later "
-                "`from_step`, or choose a larger disk, for temporary tapes with TMPDIR."
+                f"Its first step alone needs {in_units(needed)}, and the disk of {self._plan.folder} has "
+                f"{in_units(free)} free: room for 0 steps. Choose a folder, or a `workdir`, on a larger disk."
             )
 
     def _taken(self, shards: Shards, scale: Later, final: bool | None) -> dict[Key, Entry]:
@@ -135,8 +148,8 @@ class TapeWriter(Action):
         if not self._is_taping:
             return {}
         if self._follower:
-            return self._follower.take_gradients(_real(shards), scale.value, final)
-        return self.files.all_whole(_real(shards), scale.value)
+            return self._follower.take_gradients(_held(shards), scale.value, final)
+        return stored_gradients(self.files, _held(shards), self._gradients, scale.value)
 
     def gradients(self, shards: Shards, scale: Later, final: bool) -> None:
         self._gradients |= self._taken(shards, scale, final)
@@ -144,17 +157,38 @@ class TapeWriter(Action):
     def gradients_so_far(self, shards: Shards, scale: Later) -> None:
         self._so_far = self._taken(shards, scale, None)
 
-    def _state_entries(self) -> list[Entry]:
-        state, files = _real(read_state(self._job.reader)), self.files
+    def _may_leave_out(self, substep: SubStep) -> bool:
+        """A follower can compute the parameters only if it is given the gradients that updated them."""
+        whole_from, is_hidden = (
+            self._plan.whole_from,
+            substep.by_hand or substep.clips_inside or substep.passes_in_update,
+        )
+        return (whole_from is None or self._job.steps <= whole_from) and not is_hidden
+
+    def _state_entries(self, substep: SubStep) -> dict[Key, Entry]:
+        state, files = _held(read_state(self._job.reader)), self.files
         self._started |= state.keys()
         if self._follower:
             return self._follower.take_state(state)
         # A follower keeps its own optimizer state, so a sketch is enough to compare with.
-        sketch = lambda key, shard: files.sketched(files.described(key, shard)[0], shard)
-        return [(sketch if key.kind is Kind.OPTIMIZER else files.whole)(key, shard) for key, shard in state.items()]
+        found = files.stored({key: each for key, each in state.items() if key.kind is Kind.OPTIMIZER}, SKETCH)
+        weights = {key: each for key, each in state.items() if key.kind is Kind.PARAMETER}
+        trained = {key: each for key, each in weights.items() if key.name in substep.trained}
+        if self._may_leave_out(substep):
+            found |= files.unchanged({key: each for key, each in weights.items() if key not in trained})[0]
+            large = {key: each for key, each in weights.items() if not (key in found or is_small(each.shard.region))}
+            found |= files.with_checksums(large)
+        found |= files.stored({key: each for key, each in trained.items() if key not in found}, WHOLE)
+        for kind in (Kind.PARAMETER, Kind.BUFFER):  # apart, since replicas often differ in their buffers only
+            found |= files.stored_once(
+                {key: each for key, each in state.items() if key.kind is kind and key not in found}
+            )
+        return {key: found[key] for key in state}
 
     def substep_closed(self, substep: SubStep) -> None:
         job, plan = self._job, self._plan
+        if not job.live:
+            plan.report(skipped=job.steps)
         if not self._is_taping:
             return
         self.open()
@@ -169,11 +203,24 @@ class TapeWriter(Action):
         unscale = 1 / (line["loss_scale"] * substep.jitter * rank_and_size()[1])
         for action in job.actions:  # before the state is taken, which in a follower overwrites it
             line |= action.header_fields(unscale, not line["step"])
-        entries += self._state_entries()
-        line |= {"start": [entry.encoded() for entry in self._start.values()]}
-        self.files.finish_substep(line | {"tensors": [entry.encoded() for entry in entries]})
+        entries += self._state_entries(substep).values()
+        line["unconfirmed"] = bool(self._follower and self._follower.is_unconfirmed)
+        self.files.finish_substep(line, self._start.values(), entries)
         self._start, self._gradients, self._so_far = {}, {}, {}
-        plan.report(step=line["step"])
+        self._report(line, entries)
+
+    def _report(self, line: dict[str, Any], entries: list[Entry]) -> None:
+        """What the live view draws, and what the caller needs to work out how much disk the tapes will take."""
+        told = {"of": rank_and_size()[0], "loss": line["loss"], "size": self.files.size, **gradient_errors(entries)}
+        if not line["step"]:
+            whole = [e for e in entries if e.form == WHOLE and e.key.kind is not Kind.CLIPPED]
+            sizes = [(elements(entry.region), entry.dtype.itemsize) for entry in whole if entry.key.kind in _BULKY]
+            widened = sum(count * max(size, 4) for count, size in sizes) / (sum(map(math.prod, sizes)) or 1)
+            told |= {"start": self._start_bytes, "widened": max(widened, 1)}
+            told |= {"format": format_in_use(line), "bulk": self.files.bulk}
+            weights = sum(elements(e.region) * e.dtype.itemsize for e in entries if e.key.kind is Kind.PARAMETER)
+            told |= {"weights": weights, "activations": line["activations"]}
+        self._plan.report(step=line["step"], **told)
 
     def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
         job, reader = self._job, self._job.reader

@@ -119,7 +119,7 @@ class Lab:
                 raise
             self._plan, self._finished = plan, False
             self._progress = Progress(run, self._board.draw, self._tick)
-            self._board.open(lambda: run.result, plan.heading, running=True)
+            self._board.open(lambda: run.result, plan.heading, True, lambda: run._live)
             self._progress.begin()
             self._form_changed()
             return run

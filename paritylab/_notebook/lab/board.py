@@ -12,8 +12,11 @@ from paritylab._notebook.lab.controls import Html, button, dropdown, entry, on_c
 from paritylab._notebook.lab.plots import Plots
 from paritylab._notebook.lab.tools import Tools, problem
 from paritylab._result import Tolerance
+from paritylab._result.live import Live
 from paritylab._result.tolerance import CHOICES
 from paritylab._views import report
+from paritylab._views.charts import Room
+from paritylab._views.live import runs_chart
 
 _MOST_OVERLAYS = 3
 
@@ -28,6 +31,7 @@ class Board:
         self._judged: tuple[Result, Result] | None = None
         self._title, self._running, self._runs = "", False, 0
         self._kept: object = None
+        self._live: Callable[[], Live] = Live
         self._earlier: dict[str, Result] = {}
         self._lock = threading.RLock()
 
@@ -38,7 +42,8 @@ class Board:
         self.tolerance_row = row(self.level, self.rtol, self.atol, self.rerun)
         self.verdict, self.plots = Html(), Plots(self._lock)
         self.tools = Tools(lambda: self.result, self.plots.in_focus, self._resume)
-        self.widget = widgets.VBox([self.verdict, self.tools.widget, self.plots.widget])
+        self.jobs = Html()
+        self.widget = widgets.VBox([self.verdict, self.jobs, self.tools.widget, self.plots.widget])
         on_change(self._tolerance_changed, self.level, self.rtol, self.atol)
         self.draw()
 
@@ -58,14 +63,20 @@ class Board:
                 self._judged = measured, measured.with_tolerance(tolerance)
             return self._judged[1]
 
-    def open(self, measured: Callable[[], Result] | None, title: str = "", running: bool = False) -> None:
+    def open(
+        self,
+        measured: Callable[[], Result] | None,
+        title: str = "",
+        running: bool = False,
+        live: Callable[[], Live] = Live,
+    ) -> None:
         """Put another comparison on the board. The one before is kept for overlays."""
         with self._lock:
             if self._measured and (earlier := self._measured()).steps:
                 self._runs += 1
                 self._earlier[self._title or f"run {self._runs}"] = earlier
                 self._earlier = dict(list(self._earlier.items())[-_MOST_OVERLAYS:])
-            self._measured, self._title, self._running = measured, title, running
+            self._measured, self._title, self._running, self._live = measured, title, running, live
             self.plots.reset()
             self._tolerance_changed()
 
@@ -99,21 +110,28 @@ class Board:
             reveal(self.rerun, undecided and self._can_rerun and not self._running)
             self.tools.offer(result, self._running)
             self.plots.show(result, self._earlier)
+            live = self._live() if self._running else Live()
+            live = Live(live.runs) if result and result.first else live  # later suspects are mostly its effects
+            self.jobs.show(report.render("chart", runs_chart(live, Room(self.plots.width))) if live.runs else "")
             if result is None:
                 self.verdict.show(refusal)
                 self._keep(refusal, "")
                 return
             heading = report.render("heading", self._title) if self._title else ""
-            self.verdict.show(heading + report.render("verdict", result, self._progress(result), True))
+            self.verdict.show(heading + report.render("verdict", result, self._progress(result, live), True))
             # The saved copy is a second drawing, so a run that is under way renews it only when there is news.
             if (news := (self._running or result, result.first is None)) != self._kept:
                 self._kept = news
                 self._keep(report.fragment(result, self._title), repr(result))
 
-    def _progress(self, result: Result) -> str:
+    def _progress(self, result: Result, live: Live) -> str:
         """What is shown in place of a verdict while a run is under way and has no finding."""
         if not self._running or result.first:
             return ""
+        if live.suspect:
+            return live.suspect.sentence
         if upcast := result._upcast:
             return f"No divergence in {counted(result.steps, 'step')}, nor in {upcast.steps} upcast to fp32 so far."
-        return f"No divergence in {counted(result.steps, 'step')} so far." if result.steps else "Starting…"
+        if result.steps:
+            return f"No divergence in {counted(result.steps, 'step')} so far."
+        return "Training. No step has been judged yet." if any(steps for _, steps in live.runs) else "Starting…"

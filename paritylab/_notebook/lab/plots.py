@@ -21,7 +21,7 @@ _HINT = "Click a cell for its history, or an underlined name to unfold it. Drag 
 
 class Plots:
     def __init__(self, lock: threading.RLock) -> None:
-        self._lock, self._width, self._leading = lock, 660, False
+        self._lock, self.width, self._leading = lock, 660, False
         self._both: Outcome | None = None
         self._earlier: Mapping[str, Outcome] = {}
         self.run = dropdown("Run", [("as it is", False), ("upcast to fp32", True)])
@@ -94,7 +94,7 @@ class Plots:
             reveal(self.whole, self._opened or self._steps)
             value = self.value.value if self.value.value in values else values[0]
             view = View(self.phase.value, value, self.filter.value, self.depth.value or None, self._opened, self._steps)
-            room = charts.Room(self._width, _ROWS, _LOSS_HEIGHT)
+            room = charts.Room(self.width, _ROWS, _LOSS_HEIGHT)
             room = dataclasses.replace(room, rows=48) if view.depth else room
             earlier = self._earlier if self.overlay.value else {}
             self._overview = charts.overview(result, view, room, earlier, selected=self._selected)
@@ -113,7 +113,7 @@ class Plots:
                 self.chart.send({"words": _under(result, overview, event) if result and overview and placed else ""})
                 return
             if kind == "resize":
-                self._width = min(max(int(event["width"]), 280), 1400)
+                self.width = min(max(int(event["width"]), 280), 1400)
             elif result and overview and kind == "key":
                 self._pressed(event["key"], result, overview)
             elif result and overview and placed and kind == "drag":

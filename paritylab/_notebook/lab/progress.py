@@ -69,7 +69,7 @@ class Progress:
             if came and not self.run.done:
                 self._draw()
             self._tick()
-            if came and self.run.steps_done:
+            if came and (self.run.steps_done or self.run._live.runs):
                 self._ended.wait(max(_FRAME_SECONDS, (time.thread_time() - began) / _DRAWING_SHARE))
         while isinstance(self.run, FollowingRun) and self.run.state != "stopped":
             if self._dropped.wait(_IDLE_SECONDS):
