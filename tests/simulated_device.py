@@ -21,6 +21,7 @@ import sys
 import tempfile
 import threading
 import types
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -40,6 +41,8 @@ has_fp64 = True
 """Set it to False for a device like Apple's MPS."""
 counts = collections.Counter()
 """Of this process: "kernel", "wait" (the host reads or synchronises) and "upload" (a blocking copy from the host)."""
+memory = types.SimpleNamespace(live=0, peak=0, downloaded=0)
+"""Of this process, in bytes: what its tensors take now and took at most, and what it has copied to the host."""
 
 
 class Use(NamedTuple):
@@ -124,7 +127,14 @@ def _is_ours(value):
 def _token(host):
     storage = torch._C._construct_storage_from_data_pointer(next(_addresses), torch.device(KIND, 0), _SPAN)
     storage.host = host
+    memory.live += host.nbytes()
+    memory.peak = max(memory.peak, memory.live)
+    weakref.finalize(storage, _freed, host.nbytes())
     return storage
+
+
+def _freed(size):
+    memory.live -= size
 
 
 def _layout(tensor):
@@ -259,6 +269,7 @@ def _copy(target, source, non_blocking=False):
         return target.fill_(source)
     crosses = _is_ours(target) != _is_ours(source)
     _count("kernel" if non_blocking or not crosses else "upload" if _is_ours(target) else "wait")
+    memory.downloaded += target.nbytes * (crosses and _is_ours(source))
     into, values = (_on_host(tensor) if _is_ours(tensor) else tensor for tensor in (target, source))
     into.copy_(values)
     return target

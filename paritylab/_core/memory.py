@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import gc
+from collections.abc import Iterator
 
 from torch import nn
 
@@ -17,3 +19,15 @@ def spare_memory(model: nn.Module) -> None:
     if sum(parameter.numel() for parameter in model.parameters()) > LARGE:
         with contextlib.suppress(AttributeError):  # another C library
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 * 1024)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Making thousands of tuples would set off Python's collector again and again, over all of torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -57,7 +57,8 @@ class Family:
             return self._as_built(module)
         parents = (reference() for reference in self._parents.get(module, ()))
         holding = [parent for parent in parents if parent is not None and any(c is module for c in parent.children())]
-        return max(map(self.top, holding), key=_weight, default=module)
+        tops = list(map(self.top, holding)) or [module]
+        return tops[0] if len(tops) == 1 else max(tops, key=_weight)
 
     def model(self, called: Iterable[nn.Module]) -> nn.Module | None:
         """Separate trained models are gathered under their class names."""

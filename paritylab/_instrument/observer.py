@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from paritylab._core import Kind, named_tensors
+from paritylab._core.memory import without_collecting
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
 from paritylab._instrument.copies import Copies
@@ -266,7 +267,7 @@ class Observer:
         if substep.stepped or substep.by_hand:
             self._probed = self._probed_at_call = None
             self._add_changed_copies()
-            with self.reader.unchanged(None if substep.by_hand else self._slots_now()):
+            with without_collecting(), self.reader.unchanged(None if substep.by_hand else self._slots_now()):
                 for action in self._while_active():
                     action.substep_closed(substep)
             self.substep, self._slots = SubStep(), []
@@ -394,6 +395,7 @@ class Observer:
         for action in self._while_active():
             action.gradients(shards, scale, final)
 
+    @without_collecting()
     def clipping(self, norm_taken: bool, tensors: Any) -> None:
         substep = self.substep
         if substep.clipped or substep.updating or not substep.backward_passes:
@@ -408,6 +410,7 @@ class Observer:
         self.masters.clipped = ()
         self._gradients(unread, substep.pending_scale, final=False)
 
+    @without_collecting()
     def stepping(self, optimizer: Any, engine: Any) -> None:
         # torch's get_state_dict steps a new optimizer on zeros, before any training.
         if self.substep.updating or not (self.seen_backward or any(self.called.values())):
@@ -446,6 +449,7 @@ class Observer:
         substep.stepped.append(optimizer)
         self._gradients(gradients, scale, final=True)
 
+    @without_collecting()
     def stepped(self, optimizer: Any) -> None:
         substep = self.substep
         if substep.updating:

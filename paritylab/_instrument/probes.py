@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from paritylab._measure.batching import chunk_for
 from paritylab._measure.checksums import checksums
 from paritylab._state import shard_of
 
@@ -18,7 +19,7 @@ class WeightProbe:
     def _read(self) -> list[tuple[int, int]]:
         dense = [parameter for parameter in self._parameters() if not parameter.is_sparse]
         chosen = [shard_of(each).values for each in (*dense[:: len(dense) // _PROBED + 1], *dense[-1:])]
-        return list(zip((values.numel() for values in chosen), checksums(chosen)))
+        return list(zip((values.numel() for values in chosen), checksums(chosen, chunk_for(chosen))))
 
     def has_changed(self) -> bool:
         """A weight of another size has only been gathered or released, as ZeRO-3 does between microbatches."""

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from paritylab._core.precision import widest_float
 
-_LEAST_CHUNK, _MOST_CHUNK, _CHUNKS = 1 << 16, 1 << 24, 128
+CHUNK = 1 << 24
+"""The most elements in one matrix, which bounds the memory that measuring takes from the run."""
+_LEAST_CHUNK, _CHUNKS = 1 << 16, 128
 _waiting: dict[torch.device, list["Pending"]] = defaultdict(list)
 
 
 def chunk_for(tensors: Iterable[Tensor]) -> int:
-    """How many of their elements to work on at once. Temporaries then take a small share of the job's own memory."""
-    return min(max(sum(tensor.numel() for tensor in tensors) // _CHUNKS, _LEAST_CHUNK), _MOST_CHUNK)
+    """A chunk whose temporaries take a small share of these tensors' memory, at the price of more kernels."""
+    return min(max(sum(tensor.numel() for tensor in tensors) // _CHUNKS // _LEAST_CHUNK, 1) * _LEAST_CHUNK, CHUNK)
 
 
 def stacks(tensors: Sequence[Tensor], start: int, limit: int) -> Iterator[Tensor]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from paritylab._core.precision import widest_float
-from paritylab._measure.batching import chunk_for, joined, stacks
+from paritylab._measure.batching import CHUNK, joined, stacks
 from paritylab._state import Region, Shard
 
 SIZE = 1024
@@ -117,7 +117,7 @@ def is_small(region: Region) -> bool:
 
 def as_real(shard: Shard) -> Shard:
     values, region = shard
-    if not values.is_complex():
+    if not values.dtype.is_complex:
         return shard
     values = torch.view_as_real(values.resolve_conj())
     if region.flat:
@@ -205,11 +205,10 @@ def _on_host(shard: Shard) -> Tensor:
     return torch.from_numpy(host_sketch(values.detach().numpy().ravel(), start))
 
 
-def _folded(shards: dict[int, Shard], dtype: torch.dtype) -> dict[int, Tensor]:
+def _folded(shards: dict[int, Shard], dtype: torch.dtype, chunk: int) -> dict[int, Tensor]:
     """The sums of large shards, in that dtype. Shards of one shape share their kernels."""
     found: dict[int, Tensor] = {}
     runs: dict[tuple[int, object], list[int]] = defaultdict(list)
-    chunk = chunk_for(shard.values for shard in shards.values())
     for index, shard in shards.items():
         if (start := flat_start(shard.region)) is None:
             run, start = _widened(shard)
@@ -222,7 +221,7 @@ def _folded(shards: dict[int, Shard], dtype: torch.dtype) -> dict[int, Tensor]:
 
 
 @torch.no_grad()
-def sketches(shards: Sequence[Shard]) -> list[Tensor]:
+def sketches(shards: Sequence[Shard], chunk: int = 0) -> list[Tensor]:
     """What `sketch` gives for each shard, up to rounding, and never a view of the shard.
 
     Each stays on its shard's device, and nothing waits for a device.
@@ -239,12 +238,12 @@ def sketches(shards: Sequence[Shard]) -> list[Tensor]:
             large[index] = shard
     for indices in small.values():
         found.update(zip(indices, _small_sketches([shards[index] for index in indices])))
-    found |= _folded(large, torch.float32)
+    found |= _folded(large, torch.float32, chunk or CHUNK)
     return [found[index] for index in range(len(shards))]
 
 
-def bit_sketches(shards: Sequence[Shard]) -> list[Tensor]:
+def bit_sketches(shards: Sequence[Shard], chunk: int) -> list[Tensor]:
     """Sketches of large shards' bit patterns, in int32. Such sums never round, so they add up exactly."""
     as_bits = [Shard(values.view(_INTEGERS[values.itemsize]), region) for values, region in shards]
-    found = _folded(dict(enumerate(as_bits)), torch.int32)
+    found = _folded(dict(enumerate(as_bits)), torch.int32, chunk)
     return [found[index] for index in range(len(shards))]

@@ -56,13 +56,21 @@ class Trace:
         return [{name: list(map(change, calls)) for name, calls in each.items()} for each in series]
 
     def send_home(self) -> None:
-        once = functools.cache(Pending)  # one module's output is the next one's input
+        sending: dict[int, Any] = {}  # one module's output is the next one's input
+
+        def once(summary: Tensor) -> Any:
+            if id(summary) not in sending:
+                sending[id(summary)] = summary.numpy() if summary.is_cpu else Pending(summary)
+            return sending[id(summary)]
+
         sent = self._mapped(lambda summary: once(summary) if isinstance(summary, Tensor) else summary)
         self.outputs, self.recomputed, self.gradients, self.inputs = sent
 
     def on_host(self) -> "Trace":
         self.send_home()
-        outputs, recomputed, gradients, inputs = self._mapped(Pending.get)
+        outputs, recomputed, gradients, inputs = self._mapped(
+            lambda sent: sent.get() if type(sent) is Pending else sent
+        )
         return dataclasses.replace(self, outputs=outputs, recomputed=recomputed, gradients=gradients, inputs=inputs)
 
 

@@ -123,7 +123,9 @@ class StateReader:
                     entry = torch.tensor(entry, dtype=torch.float64 if isinstance(entry, float) else torch.int64)
                 if not isinstance(entry, Tensor) or (idle and entry.dim() == 0):
                     continue
-                if slot.offset is None or entry.dim() == 0:
+                if type(entry) is Tensor and slot.offset is None:
+                    found[slot.name, str(key)] = shard_of(entry)
+                elif slot.offset is None or entry.dim() == 0:
                     found |= {
                         (slot.name, f"{key}:{part}" if part else str(key)): shard
                         for part, shard in shards_of(entry).items()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from paritylab._core.digests import digest_of
 from paritylab._core.torch_private import foreach_norm
+from paritylab._measure.batching import chunk_for
 from paritylab._measure.checksums import checksums
 from paritylab._measure.sketch import SIZE, bit_sketches, flat_start, host_sketch, is_small, sketches
 from paritylab._state import Shard
@@ -38,10 +39,11 @@ class Held(NamedTuple):
         return cls(shard, values.numpy().ravel() if is_plain else None)
 
 
-def _filled(found: list[Any], held: Sequence[Held], slowly: Callable[[list[Shard]], list[Any]]) -> list[Any]:
-    """`found`, with what `slowly` gives for the shards that it has as None."""
+def _filled(found: list[Any], held: Sequence[Held], slowly: Callable[[list[Shard], int], list[Any]]) -> list[Any]:
+    """`found`, with what `slowly` gives for the shards that it has as None. It is also told its chunk."""
     if lacking := [at for at, each in enumerate(found) if each is None]:
-        for at, each in zip(lacking, slowly([held[at].shard for at in lacking])):
+        shards = [held[at].shard for at in lacking]
+        for at, each in zip(lacking, slowly(shards, chunk_for(shard.values for shard in shards))):
             found[at] = each
     return found
 
@@ -55,7 +57,7 @@ def _downloaded(tensors: list[Tensor]) -> list[np.ndarray]:
 
 def digests(held: Sequence[Held]) -> list[int]:
     found = [None if array is None else digest_of(array) for _, array in held]
-    return _filled(found, held, lambda shards: checksums([shard.values for shard in shards]))
+    return _filled(found, held, lambda shards, chunk: checksums([shard.values for shard in shards], chunk))
 
 
 def _host_norm(held: Held) -> float | None:
@@ -66,17 +68,15 @@ def _host_norm(held: Held) -> float | None:
     return math.sqrt(square) if 1e-30 < square < 1e36 else None  # outside this range, fp32 squares fail
 
 
-def _norms(shards: list[Shard]) -> list[float]:
+def _norms(shards: list[Shard], chunk: int) -> list[float]:
     found: dict[int, Tensor] = {}
     alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for at, (values, _) in enumerate(shards):
-        if values.is_cpu:  # in parts, so that no fp64 copy of it is made
-            parts = [torch.linalg.vector_norm(part.double()) for part in values.reshape(-1).split(_FOR_BLAS)]
-            found[at] = torch.linalg.vector_norm(torch.stack(parts))
-        elif values.is_floating_point() and values.itemsize > 1:
+        if not values.is_cpu and values.is_floating_point() and values.itemsize > 1:
             alike[values.device, values.dtype].append(at)
-        else:
-            found[at] = torch.linalg.vector_norm(values.float())
+        else:  # in parts, so that no wider copy of it is made
+            wide, parts = torch.float64 if values.is_cpu else torch.float32, values.reshape(-1).split(chunk)
+            found[at] = torch.stack([part.to(wide).norm() for part in parts]).norm()
     for (_, dtype), places in alike.items():
         tensors = [shards[at].values for at in places]
         found.update(zip(places, foreach_norm(tensors, 2, torch.promote_types(dtype, torch.float32))))
@@ -99,11 +99,11 @@ def _quick_sketch(held: Held, dtype: type) -> np.ndarray | None:
 
 def host_sketches(held: Sequence[Held]) -> list[np.ndarray]:
     found = [_quick_sketch(each, np.float32) for each in held]
-    return _filled(found, held, lambda shards: _downloaded(sketches(shards)))
+    return _filled(found, held, lambda shards, chunk: _downloaded(sketches(shards, chunk)))
 
 
 def bit_checksums(held: Sequence[Held]) -> list[int]:
     """Checksums of large tensors. Unlike digests, those of shards add up to that of the whole, on any device."""
     found = [_quick_sketch(each, np.int32) for each in held]
-    sums = _filled(found, held, lambda shards: _downloaded(bit_sketches(shards)))
+    sums = _filled(found, held, lambda shards, chunk: _downloaded(bit_sketches(shards, chunk)))
     return (np.stack(sums).view(np.uint32) * _BIN_WEIGHTS).sum(1, dtype=np.uint32).tolist() if sums else []

@@ -11,6 +11,7 @@ from typing import Any
 
 from paritylab._core import STATE, FormatError, Key, counted
 from paritylab._core.formats import coarsest
+from paritylab._core.memory import without_collecting
 from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Trace
 from paritylab._store import entries, frames, sealing, traces
@@ -146,6 +147,7 @@ class Tape:
         folders = list(dict.fromkeys(index.path.parent / UPCAST for index in self._indexes))
         return Tape(folders, self._checked) if all(map(index_files, folders)) else None
 
+    @without_collecting()
     def _substep(self, number: int) -> TapedSubStep:
         substep = TapedSubStep([], {}, {})
         for index in self._indexes:

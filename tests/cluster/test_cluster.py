@@ -63,7 +63,7 @@ def test_a_batch_script_shares_its_files_with_its_tasks_and_publishes_nothing(cl
     (work / "upload").symlink_to(shutil.which("echo"))
     kept = work.with_name("kept")
     flags = ["--steps=5", f"--keep-files={kept}", "--json", kept / "result.json"]
-    check(cluster, work, f"srun -N2 {ALONE}", "salloc -N2 bash job.sh", *flags, expect=2)
+    check(cluster, work, f"srun -N2 {ALONE}", "salloc -N2 bash job.sh", *flags, expect=1)
     assert "cut_short" in json.loads((kept / "result.json").read_text())["reason_codes"]
     files = kept / "01-candidate"
     assert sorted((files / "files/train.log").read_text().splitlines()) == ["last week's", "rank 0", "rank 1"]

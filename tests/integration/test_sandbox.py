@@ -176,7 +176,7 @@ def test_a_file_that_cannot_be_copied_stops_the_job_before_it_is_written(work, c
     (work / "big.log").write_bytes(bytes(100_000))
     limited = [*confined, "prlimit", "--fsize=50000"]
     done = privately(work, limited, "bash", "-c", "echo more >> big.log; echo went on", expect=1)
-    assert "big.log, and no private copy" in done.stderr and "Set TMPDIR" in done.stderr and not done.stdout
+    assert "big.log, and no private copy" in done.stderr and "--workdir" in done.stderr and not done.stdout
 
 
 @pytest.mark.parametrize("line", ["sbatch", "docker run", "srun --task-prolog=x", "srun --multi", "ssh -f node"])

@@ -55,7 +55,7 @@ def batched_sketches_match():
 
     shards = shards_of_every_layout()
     moved = [shard._replace(values=shard.values.to("sim")) for shard in shards]
-    sketch.chunk_for = lambda _: 100_000  # so that the largest are taken in parts
+    sketch.CHUNK = 100_000  # so that the largest are taken in parts
     counts.clear()
     found = sketch.sketches(moved)
     waits = counts["wait"] + counts["upload"]

@@ -15,7 +15,7 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import Key, Kind
 from paritylab._judge.floors import without_changed_choices
 from paritylab._judge.policy import POLICIES
-from paritylab._store.tape import _Index
+from paritylab._store.tape_index import Index
 from paritylab.examples import mlp
 
 
@@ -95,7 +95,7 @@ def test_a_flip_that_moves_several_gradients_is_no_floor_for_one_alone():
 
 def test_a_line_of_a_tape_that_is_finished_while_it_is_read_waits_for_the_next_look(monkeypatch):
     path = ROOT / "tests/fixtures/tape-v1/rank00000.paritytape"
-    whole, finished = path.read_bytes(), _Index(path)
+    whole, finished = path.read_bytes(), Index(path)
     cuts = [whole.index(b"\n") + 100]
 
     class Growing(io.BytesIO):
@@ -103,7 +103,8 @@ def test_a_line_of_a_tape_that_is_finished_while_it_is_read_waits_for_the_next_l
             return self.readline(cuts.pop() - self.tell()) if cuts and self.tell() else super().__next__()
 
     monkeypatch.setattr(Path, "open", lambda *_: Growing(whole))
-    index = _Index(path)
-    assert index.header and not index.lines
+    index = Index(path)
+    assert index.header and not index.steps
     index.refresh()
-    assert (index.lines, index.end) == (finished.lines, finished.end)
+    assert (index.steps, index.end) == (finished.steps, finished.end)
+    assert index.substep(1) == finished.substep(1)

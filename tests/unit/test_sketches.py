@@ -47,7 +47,7 @@ def bit_sum_by_definition(tensor):
 
 @pytest.mark.parametrize("chunk", [16, 256, 2**24])
 def test_bit_sums_do_not_depend_on_how_tensors_are_stacked(chunk, monkeypatch):
-    monkeypatch.setattr(checksums, "chunk_for", lambda _: chunk)
+    monkeypatch.setattr(checksums, "CHUNK", chunk)
     values = 9 * torch.randn(5, 6, 7, generator=torch.Generator().manual_seed(0))
     dtypes = torch.float32, torch.bfloat16, torch.float64, torch.bool, torch.complex64
     tensors = [

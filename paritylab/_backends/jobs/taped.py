@@ -10,6 +10,7 @@ from paritylab._backends.jobs.recorded import declared_by
 from paritylab._backends.jobs.taped_snapshot import TapedSnapshot
 from paritylab._compare.side import Start
 from paritylab._core import GRADIENTS, Key, Kind
+from paritylab._core.memory import without_collecting
 from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Snapshot, Trace
 from paritylab._measure.snapshot import in_model_order
@@ -106,6 +107,7 @@ class TapedSide:
             self.ignored[name] = patterns
         return bool(patterns)
 
+    @without_collecting()
     def resolved(self, own: Entries, sources: Entries) -> Entries:
         """The entries under the comparison's names. A follower's entries get the leader's as their sources."""
         found: Entries = {}

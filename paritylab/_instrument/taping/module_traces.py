@@ -63,12 +63,7 @@ class ModuleTraces(Action):
         self._in_pass = self.tracer.in_backward = False
 
     def header_fields(self, unscale: float, opening: bool) -> dict[str, Any]:
-        stored, evaluating = traces.encoded(self._passes, unscale), sorted(self._evaluating)
+        fields = {"traces": traces.written(self._passes, unscale, self._files), "evaluating": sorted(self._evaluating)}
         self._passes, self._evaluating, self._in_pass = [], set(), False
         self.tracer.forget_tensors()
-        fields = {"traces": None, "evaluating": evaluating} | ({"activations": self._activations} if opening else {})
-        if stored is None:
-            return fields
-        (path, place), is_wide = self._files.arrays([stored[1]])[0], stored[1].itemsize == 8
-        found = {"passes": stored[0], "file": path.name, "place": place, "wide": is_wide}
-        return fields | {"traces": found}
+        return fields | ({"activations": self._activations} if opening else {})

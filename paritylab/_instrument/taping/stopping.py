@@ -28,11 +28,11 @@ from paritylab._instrument.patches import Patches
 from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.exits import SAVE, WAIT, Exit, Exits
 from paritylab._instrument.taping.plan import Plan
-from paritylab._measure.checksums import checksums
 from paritylab._measure.sketch import as_real
 from paritylab._sandbox import reports
 from paritylab._state import Shards, read_buffers, read_parameters
 from paritylab._store.downloads import Later
+from paritylab._store.summaries import Held, digests
 from paritylab._store.tape import FAILED, FINISHED, STOPPED
 from paritylab._store.tape_files import TapeFiles
 
@@ -82,7 +82,7 @@ class Stopping(Action):
 
     def _weight_digests(self) -> dict[Key, int]:
         shards = read_parameters(self._job.reader) | read_buffers(self._job.reader)
-        return dict(zip(shards, checksums([as_real(shard).values for shard in shards.values()])))
+        return dict(zip(shards, digests([Held.of(as_real(shard)) for shard in shards.values()])))
 
     def after_update(self) -> None:
         self._exits.stepping(rank_and_size()[1] > 1)
