@@ -30,6 +30,7 @@ class Case:
     precision: str = "fp32"
     microbatches: int = 2
     ranks: int = 1
+    upcast: bool = True
     size: tuple = (4, 256, 8, 64)
     """Layers, width, rows and context."""
 
@@ -50,6 +51,7 @@ CASES = {
     "fp32": Case(),
     "relu": Case(activation=torch.nn.ReLU),
     "bf16": Case(precision="bf16", size=(2, 128, 4, 32)),  # CPUs without bf16 units are very slow at it
+    "bf16-no-upcast": Case(precision="bf16", size=(2, 128, 4, 32), upcast=False),
     "fsdp2": Case(ranks=2, microbatches=1),
 }
 
@@ -84,7 +86,7 @@ def seconds_by_hand(case, device, processes):
 
 def seconds_compared(case, device, drift):
     began = time.perf_counter()
-    result = paritylab.compare(*case.pair(), STEPS, device=device, drift=drift)
+    result = paritylab.compare(*case.pair(), STEPS, device=device, drift=drift, upcast=case.upcast)
     if not result.ok:
         raise RuntimeError(result.summary)
     return time.perf_counter() - began

@@ -51,9 +51,9 @@ class EagerTwins(Twins):
             return recalled
         logger.info("Step %d: running twins, to measure the floors%s.", step, " again" * bool(recalled))
         noise = self._noise(anchored, gaps)
-        may_shuffle = self._run_ordinary(anchored, noise)
-        self._note_failures(step, noise)
         suspects = lambda: worth_twins(rules.suspects(noise))
+        may_shuffle = self._run_ordinary(anchored, noise, suspects)
+        self._note_failures(step, noise)
         if suspects().any():
             log_suspects(step, noise, suspects())
             noise.same_forward = anchored.same_forward
@@ -71,21 +71,22 @@ class EagerTwins(Twins):
         variation = Variation(seed=seed, perturbation=amount * (-1) ** seed, jitter=True, **more)
         return self._run(anchored, noise.gaps, variation, base)
 
-    def _run_ordinary(self, anchored: AnchoredPass, noise: Noise) -> bool:
+    def _run_ordinary(self, anchored: AnchoredPass, noise: Noise, suspects: Callable[[], np.ndarray]) -> bool:
         """Returns whether shuffling the rows leaves the maths the same. With dropout or a hidden state it does not."""
         unit, drew = EPSILON[noise.terms.compute], anchored.reference.facts.used_random
         amount = 0.0 if noise.same_forward else unit
         first = self._perturbed(anchored, noise, 0, amount)
         shuffled = None if drew else self._perturbed(anchored, noise, 1, amount, shuffle=True)
         may_shuffle = shuffled is not None and means_the_same(shuffled, first, unit)
-        found = [first, shuffled if may_shuffle else self._perturbed(anchored, noise, 1, amount)]
-        if noise.terms.compute == "fp32" and (exact := self._run(anchored, noise.gaps, Variation(precision="fp64"))):
+        noise.twins += filter(None, [first, shuffled if may_shuffle else self._perturbed(anchored, noise, 1, amount)])
+        # It costs as much as three passes, and could only raise floors that already clear every error.
+        needs_exact = noise.terms.compute == "fp32" and (not noise.twins or suspects().any())
+        if needs_exact and (exact := self._run(anchored, noise.gaps, Variation(precision="fp64"))):
             # In fp64 a model may draw other numbers, or take another epsilon. Other code is settled in fp64 itself.
             is_gradient = exact.are(Kind.GRADIENT)
             is_far = first and exact.overall(is_gradient) > noise.terms.policy.margin * first.overall(is_gradient)
             other_maths = (drew and not means_the_same(exact, first, unit)) or (is_far and _has_other_code(anchored))
-            found.append(None if other_maths else exact)
-        noise.twins += filter(None, found)
+            noise.twins += [] if other_maths else [exact]
         return may_shuffle
 
     def _run_confirming(

@@ -1,5 +1,6 @@
 """What a measured tensor is. Code asks a key for its kind; names and labels are for people."""
 
+import functools
 from enum import Enum
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ class Key(NamedTuple):
 
     @property
     def shown(self) -> tuple[str, str]:
-        return self.kind.phase, self.label
+        return _shown(self)
 
     @property
     def is_counter(self) -> bool:
@@ -57,6 +58,11 @@ class Key(NamedTuple):
 
     def as_kind(self, kind: Kind) -> "Key":
         return Key(kind, self.name)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _shown(key: Key) -> tuple[str, str]:
+    return key.kind.phase, key.label
 
 
 LOSS = Key(Kind.LOSS, "loss")

@@ -29,6 +29,22 @@ def as_plain(tensor: Tensor) -> Tensor:
         return Tensor._make_subclass(Tensor, tensor, False)
 
 
+def named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """As `root.named_modules()`, without its nested generators, since each step walks a model many times."""
+    found, seen, waiting = [], set(), [("", root)]
+    while waiting:
+        name, module = entry = waiting.pop()
+        if type(module).named_modules is not nn.Module.named_modules:
+            return list(root.named_modules())
+        if id(module) not in seen:
+            seen.add(id(module))
+            found.append(entry)
+            if children := module._modules:
+                prefix = f"{name}." if name else ""
+                waiting += [(prefix + key, child) for key, child in list(children.items())[::-1] if child is not None]
+    return found
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

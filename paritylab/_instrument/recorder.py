@@ -62,8 +62,6 @@ class RecordingOptions:
 
     def in_full(self, step: int, key: Key) -> bool:
         """Either filter alone means every name at those steps, or those names at every step."""
-        if not self.full_steps and not self.full_names:
-            return False
         named = any(fnmatchcase(key.label, n) or fnmatchcase(key.label, f"{n}.*") for n in self.full_names or "*")
         return named and step in (self.full_steps or (step,))
 
@@ -213,7 +211,9 @@ class Recorder(Action):
 
     def _packed(self, shards: Shards, step: int, scale: Later = UNSCALED, packer: Packer | None = None) -> Packer:
         packer = packer or Packer()
-        packer.add(shards, functools.partial(self._options.in_full, step), scale)
+        options = self._options
+        in_full = functools.partial(options.in_full, step) if options.full_steps or options.full_names else None
+        packer.add(shards, in_full, scale)
         return packer
 
     def _read_start(self) -> Packer:

@@ -105,13 +105,13 @@ class Measurement(Shared):
         for batch in candidate.batches(self.keys):
             matched, crossed = [], []
             for key in batch:
-                position, shape = self._positions[key], _shape(reference, key)
-                self._counts[position] = math.prod(shape)
-                if any(holding.region.shape != shape for holding in candidate.layout[key]):
+                position, own, others = self._positions[key], candidate.layout[key], reference.layout[key]
+                count = self._counts[position] = math.prod(shape := others[0].region.shape)
+                if any(holding.region.shape != shape for holding in own):
                     self._misshapen[position] = True
-                elif not self._counts[position]:
+                elif not count:
                     continue
-                elif (pairs := _counterparts(candidate.layout[key], reference.layout[key])) is None:
+                elif (pairs := _counterparts(own, others)) is None:
                     crossed.append(key)
                 else:
                     matched += [(key, seen, expected) for seen, expected in pairs]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from paritylab._measure.batching import Pending
 DD, RR, SS, DS, RS, CANDIDATE_ODD, REFERENCE_ODD, PEAK, EXCESS = range(9)
 """Columns. Those before PEAK add up; of the others the largest counts. EXCESS is the first of one for each rtol."""
 
-_CHUNK = 1 << 17  # stays in a CPU's cache between the passes over it
+_CHUNK = 1 << 16  # stays in a CPU's cache between the passes over it
 _DEVICE_BATCH = 1 << 25
 _SMALL = 4096
 # Outside this range, float32 squares overflow or vanish.
@@ -68,44 +68,59 @@ def _careful(pair: Pair, wanted: Wanted) -> Tensor:
     return torch.stack([spoiled[0], *sums[1:], *spoiled[1:]])
 
 
-def _on_host(pair: Pair, wanted: Wanted, scratch: Tensor) -> list[float]:
-    candidate, reference, origin = pair
-    difference = torch.sub(candidate, reference, out=scratch[0])
-    low, high = difference.aminmax()
-    rr, peak = reference.dot(reference).item(), max(-low.item(), high.item())
-    span = reference if origin is None else torch.sub(reference, origin, out=scratch[1])
-    ss, rs = (rr, rr) if origin is None else (span.dot(span).item(), reference.dot(span).item())
-    dd, ds = (difference.dot(difference).item(), difference.dot(span).item()) if peak else (0.0, 0.0)
+def _dot(first: np.ndarray, second: np.ndarray) -> float:
+    # In fp64, NumPy's BLAS starts threads of its own, which then contend with torch's.
+    return float(first.dot(second) if first.itemsize == 4 else np.einsum("i,i", first, second))
+
+
+def _carefully(arrays: Sequence[np.ndarray], wanted: Wanted) -> list[float]:
+    return _careful(Pair(*map(torch.from_numpy, arrays)), wanted).tolist()
+
+
+def _on_host(arrays: Sequence[np.ndarray], wanted: Wanted, scratch: np.ndarray) -> list[float]:
+    """Through NumPy, whose calls cost far less than torch's, and which wakes no threads for work that fits a cache."""
+    candidate, reference, *origin = arrays
+    difference = np.subtract(candidate, reference, out=scratch[0])
+    rr, peak = _dot(reference, reference), float(max(-difference.min(), difference.max()))
+    span = np.subtract(reference, origin[0], out=scratch[1]) if origin else reference
+    ss, rs = (_dot(span, span), _dot(reference, span)) if origin else (rr, rr)
+    dd, ds = (_dot(difference, difference), _dot(difference, span)) if peak else (0.0, 0.0)
     least, most = _SAFE_SQUARES
     if not (dd < most and rr < most and ss < most) or (peak and dd < least) or (rr < least and reference.any()):
-        return _careful(pair, wanted).tolist()
+        return _carefully(arrays, wanted)
     excess = [peak] * len(wanted.rtols)
     if wanted.rtols and peak > wanted.enough:
-        sizes = torch.abs(reference, out=scratch[1])
-        difference.abs_()
-        excess = [torch.sub(difference, sizes, alpha=rtol, out=scratch[2]).amax().item() for rtol in wanted.rtols]
+        sizes, gaps, allowed = np.abs(reference, out=scratch[1]), np.abs(difference, out=difference), scratch[2]
+        excess = [float(np.subtract(gaps, np.multiply(sizes, r, out=allowed), out=allowed).max()) for r in wanted.rtols]
     return [dd, rr, ss, ds, rs, 0, 0, peak, *excess]
 
 
-def _small_on_host(pairs: list[Pair], wanted: Wanted) -> np.ndarray:
+def _small_on_host(pairs: list[list[np.ndarray]], wanted: Wanted) -> np.ndarray:
     """Joined into one array, since a call for each would cost more than its work."""
-    seen, expected = (torch.cat([pair[side] for pair in pairs]).double().numpy() for side in (0, 1))  # type: ignore[misc]
-    counts = np.array([len(pair.reference) for pair in pairs])
+    seen, expected = (np.concatenate([pair[side] for pair in pairs], dtype=np.float64) for side in (0, 1))
+    counts = np.array([len(pair[1]) for pair in pairs])
     starts = np.cumsum(counts) - counts
     span = expected
-    if any(pair.origin is not None for pair in pairs):
-        origins = [torch.zeros_like(pair.reference) if pair.origin is None else pair.origin for pair in pairs]
-        span = expected - torch.cat(origins).numpy()
-    table = np.zeros((len(pairs), EXCESS + len(wanted.rtols)))
-    with np.errstate(all="ignore"):
-        difference = seen - expected
-        products = [difference * difference, expected * expected, span * span, difference * span, expected * span]
-        table[:, :CANDIDATE_ODD] = np.add.reduceat(products, starts, axis=1).T
-        excess = [np.abs(difference) - rtol * np.abs(expected) for rtol in (0, *wanted.rtols)]
-        table[:, PEAK:] = np.maximum.reduceat(excess, starts, axis=1).T
+    if any(len(pair) > 2 for pair in pairs):
+        span = expected - np.concatenate([pair[2] if len(pair) > 2 else np.zeros_like(pair[1]) for pair in pairs])
+    table, difference = np.zeros((len(pairs), EXCESS + len(wanted.rtols))), seen - expected
+    factors = (difference, difference), (expected, expected), (span, span), (difference, span), (expected, span)
+    for column, (first, second) in enumerate(factors):
+        table[:, column] = np.add.reduceat(first * second, starts)
+    gaps, sizes = np.abs(difference), np.abs(expected)
+    for column, rtol in enumerate((0, *wanted.rtols), PEAK):
+        table[:, column] = np.maximum.reduceat(gaps - rtol * sizes if rtol else gaps, starts)
     for row in np.flatnonzero(~np.isfinite(table).all(axis=1)):
-        table[row] = _careful(pairs[row], wanted).numpy()
+        table[row] = _carefully(pairs[row], wanted)
     return table
+
+
+def _as_arrays(pair: Pair) -> list[np.ndarray]:
+    """Of a pair whose reference is on the host."""
+    given: Sequence[Any] = pair if pair.origin is not None else pair[:2]
+    if not all(each.dtype is torch.float32 and each.is_cpu for each in given):
+        given = _as_vectors(pair)[: len(given)]
+    return [each.numpy(force=True).ravel() for each in given]
 
 
 def _on_device(pairs: list[Pair], wanted: Wanted) -> Tensor:
@@ -145,38 +160,51 @@ class Sums:
         self._wanted, self._batch = wanted, batch
         self._done: list[tuple[list[int], Pending | np.ndarray]] = []
         self._waiting: dict[tuple[object, ...], list[tuple[int, Pair]]] = defaultdict(list)
+        self._small: dict[int, list[np.ndarray]] = {}
+        self._large: list[tuple[int, list[float]]] = []
+        """The host's small pairs that wait, and the rows of its large ones."""
         self._elements = 0
-        self._scratch: dict[torch.dtype, Tensor] = {}
+        self._scratch: dict[np.dtype, np.ndarray] = {}
         self._count = 0
 
     def add(self, pair: Pair, carefully: bool = False) -> None:
         """`carefully` is for a device's tensors that are known to hold non-finite values; the host finds out itself."""
-        number, self._count, pair = self._count, self._count + 1, _as_vectors(pair)
-        reference = pair.reference
-        if reference.is_cpu and len(reference) > _SMALL:
-            if reference.dtype not in self._scratch:
-                self._scratch[reference.dtype] = reference.new_empty(3, _CHUNK)
-            scratch = self._scratch[reference.dtype]
-            rows = [_on_host(part, self._wanted, scratch[:, : len(part.reference)]) for part in _chunks(pair, _CHUNK)]
-            self._done.append(([number] * len(rows), np.array(rows)))
-        elif carefully and not reference.is_cpu:
-            self._done.append(([number], Pending(_careful(pair, self._wanted)[None])))
+        number, self._count = self._count, self._count + 1
+        if pair.reference.is_cpu:
+            self._add_on_host(number, _as_arrays(pair))
+        elif carefully:
+            self._done.append(([number], Pending(_careful(_as_vectors(pair), self._wanted)[None])))
         else:
-            for part in _chunks(pair, self._batch):
-                alike = () if reference.is_cpu else (reference.device, reference.dtype, pair.origin is None)
-                self._waiting[alike].append((number, part))
+            for part in _chunks(_as_vectors(pair), self._batch):
+                self._waiting[part.reference.device, part.reference.dtype, pair.origin is None].append((number, part))
                 self._elements += len(part.reference)
                 if self._elements >= self._batch:
                     self.launch()
 
+    def _add_on_host(self, number: int, arrays: list[np.ndarray]) -> None:
+        length, dtype = len(arrays[1]), arrays[1].dtype
+        if length <= _SMALL:
+            self._small[number], self._elements = arrays, self._elements + length
+            return self.launch() if self._elements >= _CHUNK else None
+        if dtype not in self._scratch:
+            self._scratch[dtype] = np.empty((3, _CHUNK), dtype)
+        with np.errstate(all="ignore"):
+            for start in range(0, length, _CHUNK):
+                parts = [each[start : start + _CHUNK] for each in arrays]
+                self._large.append((number, _on_host(parts, self._wanted, self._scratch[dtype][:, : len(parts[1])])))
+
     def launch(self) -> None:
         """After this call the tensors may change."""
-        for on_device, numbered in self._waiting.items():
+        for numbered in self._waiting.values():
             numbers, pairs = map(list, zip(*numbered))
-            table = Pending(_on_device(pairs, self._wanted)) if on_device else _small_on_host(pairs, self._wanted)
-            self._done.append((numbers, table))
+            self._done.append((numbers, Pending(_on_device(pairs, self._wanted))))
+        if self._small:
+            with np.errstate(all="ignore"):
+                self._done.append((list(self._small), _small_on_host(list(self._small.values()), self._wanted)))
+        if self._large:
+            self._done.append(([number for number, _ in self._large], np.array([row for _, row in self._large])))
         self._waiting.clear()
-        self._elements = 0
+        self._small, self._large, self._elements = {}, [], 0
 
     def rows(self) -> np.ndarray:
         """A row of sums for each pair, in the order in which the pairs were added."""

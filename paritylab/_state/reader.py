@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paritylab._core.torch_private import is_fsdp1, own_parameters
+from paritylab._core.torch_private import is_fsdp1, named_modules, own_buffers, own_parameters
 from paritylab._state import flat
 from paritylab._state.deepspeed import deepspeed_slot, is_partitioned, with_master_weights
 from paritylab._state.names import OUTSIDE, is_a, original_name, unwrapped
@@ -82,7 +82,7 @@ class StateReader:
         seen: set[int] = set()
         groups = self.local_optimizer.param_groups if self._owner_holds_gradient else ()
         owned = {id(p) for group in groups for p in group["params"]}
-        for prefix, module in self.model.named_modules():
+        for prefix, module in named_modules(self.model):
             if is_a(module, "FullyShardedDataParallel"):
                 read = flat.torch_fsdp_slots if is_fsdp1(module) else flat.fairscale_fsdp_slots
                 found.extend(read(prefix, module))
@@ -95,8 +95,9 @@ class StateReader:
                 if is_partitioned(parameter):
                     found.append(deepspeed_slot(name, parameter, self.zero))
                     continue
-                valid = parameter.grad is not None and (not self._owner_holds_gradient or id(parameter) in owned)
-                found.append(Slot(name, parameter, shard_of(parameter), shard_of(parameter.grad) if valid else None))
+                gradient = parameter.grad
+                valid = gradient is not None and (not self._owner_holds_gradient or id(parameter) in owned)
+                found.append(Slot(name, parameter, shard_of(parameter), shard_of(gradient) if valid else None))
                 if type(parameter) not in PLAIN:
                     found += _further_parts(found[-1])
         for slot in found if self.prefix else ():
@@ -156,7 +157,7 @@ class StateReader:
 
     def modules(self) -> dict[str, nn.Module]:
         """A wrapper and the module inside it share a name; the inner one comes later and wins."""
-        return {self.name(name): module for name, module in self.model.named_modules()}
+        return {self.name(name): module for name, module in named_modules(self.model)}
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """Each optimized parameter's hyperparameters."""
@@ -172,6 +173,8 @@ class StateReader:
 
     def buffers(self) -> dict[str, Shard]:
         """All buffers, including those that are not persistent."""
+        if not any(own_buffers(module) for _, module in named_modules(self.model)):  # as in most transformers
+            return {}
         return {self.name(name): shard_of(buffer) for name, buffer in self.model.named_buffers()}
 
     def owned(self) -> list[str]:

@@ -11,7 +11,7 @@ from paritylab._core import Key, parsed_key
 from paritylab._core.digests import digest_of
 from paritylab._core.trees import as_bytes
 from paritylab._measure.checksums import bit_sums, checksums, host_digest, is_summed
-from paritylab._measure.sketch import as_real, flat_start, host_sketch, is_small, sketches
+from paritylab._measure.sketch import SIZE, as_real, flat_start, host_sketch, is_small, sketches
 from paritylab._state import Region, Shard
 from paritylab._store.downloads import Downloads, Later
 
@@ -33,12 +33,12 @@ class Stored(NamedTuple):
 def _on_host(shard: Shard) -> tuple[int, np.ndarray] | None:
     """The digest and the sketch of an ordinary CPU tensor, through NumPy, whose calls cost far less than torch's."""
     values, region = shard
-    if not (values.is_cpu and values.dtype is torch.float32 and values.is_contiguous()):
+    if not (values.dtype is torch.float32 and values.is_cpu and values.is_contiguous()):
         return None
-    array: Any = values.numpy()
-    if is_small(region):
-        return None if region.start else (digest_of(array), array.copy())
-    start = flat_start(region)
+    array = values.numpy()
+    if not region.start:
+        return digest_of(array), array.copy() if array.size <= SIZE else host_sketch(array.ravel(), 0)
+    start = None if is_small(region) else flat_start(region)
     return None if start is None else (digest_of(array), host_sketch(array.ravel(), start))
 
 
@@ -54,15 +54,15 @@ class Packer:
         self._entries: list[tuple[Key, Region, int | Later, bool, np.ndarray | Later, Later]] = []
 
     @torch.no_grad()
-    def add(self, shards: dict[Key, Shard], in_full: Callable[[Key], bool], scale: Later = UNSCALED) -> None:
+    def add(self, shards: dict[Key, Shard], in_full: Callable[[Key], bool] | None, scale: Later = UNSCALED) -> None:
         """Values are divided by `scale`. Digests are of the bits as they are."""
-        real = [as_real(shard) for shard in shards.values()]
+        real = list(map(as_real, shards.values()))
         quick = list(map(_on_host, real))
         others = self._summaries([shard for shard, summary in zip(real, quick) if summary is None])
         for key, (values, region), summary in zip(shards, real, quick):
             digest, sketch = summary or next(others)
             self._entries.append((key, region, digest, False, sketch, scale))
-            if in_full(key) and not is_small(region):
+            if in_full and in_full(key) and not is_small(region):
                 self._entries.append((key, region, digest, True, self.downloads.add(values, torch.clone), scale))
 
     def keep(self, wanted: Callable[[Key], bool]) -> "Packer":
@@ -81,7 +81,7 @@ class Packer:
     @property
     def digests(self) -> dict[Key, int]:
         """The digest of each tensor. It is known only after `pack`."""
-        return {entry[0]: _landed(entry[2]) for entry in self._entries}
+        return {key: digest.value if type(digest) is Later else digest for key, _, digest, *_ in self._entries}
 
     @staticmethod
     def changed(shards: dict[Key, Shard], digests: dict[Key, int]) -> dict[Key, Shard]:
@@ -100,6 +100,10 @@ class Packer:
         entries: list[Any] = []
         buffers: list[Any] = []
         for key, region, digest, full, stored, scale in self._entries:
+            if type(stored) is np.ndarray and scale.value == 1:  # nearly all, on a CPU
+                entries.append((*key.shown, region, digest, full, "float32", stored.shape))
+                buffers.append(stored)
+                continue
             values = _landed(stored) if scale.value == 1 else _landed(stored) / scale.value
             dtype, buffer = (_NAMES[values.dtype], as_bytes(values)) if type(stored) is Later else ("float32", values)
             entries.append((*key.shown, region, _landed(digest), full, dtype, values.shape))

@@ -71,9 +71,9 @@ def _is_state(value: Any, depth: int = 0) -> bool:
     return all(_is_state(member, depth + 1) for member in members.values())
 
 
-def _is_private_flag(name: str, module: nn.Module) -> bool:
+def _is_private_flag(name: str, value: Any) -> bool:
     """Libraries note in these what they have done to this very object, such as installing hooks."""
-    return name.startswith("_") and type(vars(module)[name]) is bool
+    return type(value) is bool and name.startswith("_")
 
 
 def _mapped(value: Any, change: Callable[[Tensor, str], Any], path: str) -> Any:
@@ -94,11 +94,12 @@ def map_attributes(attributes: Attributes, change: Callable[[Key, Tensor], Any])
 
 
 def current(reader: StateReader) -> Attributes:
-    found = {
-        (name, key): vars(module)[key] if _is_state(vars(module)[key]) and not _is_private_flag(key, module) else ...
-        for name, module in reader.modules().items()
-        for key in vars(module).keys() - _MODULE_FIELDS
-    }
+    found: Attributes = {}
+    for name, module in reader.modules().items():
+        own = vars(module)
+        for key in own.keys() - _MODULE_FIELDS:
+            is_number = type(value := own[key]) in _NUMBERS
+            found[name, key] = value if (not _is_private_flag(key, value) if is_number else _is_state(value)) else ...
     # Flattening wrappers leave views in place of the parameters.
     views = [place for place, value in found.items() if type(value) is Tensor and is_view(value)]
     parameters = reader.parameters() if views else {}
