@@ -48,7 +48,7 @@ class ScriptInvestigator:
 
     def _rerun(self, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
         what = "inspect()" if "writes" not in probe else "locate()"
-        self.footprint.check_fits(what, probe.get("traces", False), probe.get("replays", False), bool(self.widened))
+        self.footprint.check_fits(what, probe.get("traces", False), bool(self.widened))
         if jobs := [side for side, each in self.given.items() if not isinstance(each, Tape)]:
             twice = "; the reference twice" * probe.get("replays", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)

@@ -21,8 +21,11 @@ _RUN = 4
 """Parameters, gradients and two moments."""
 _ANCHOR = 6.5
 """A run, the parameters that its step began with, a twin's gradients, and shards in transit."""
-_UNTRACED, _TRACED, _REPLAYED = (2.0, 0.0), (3.0, 3.0), (6.0, 10.0)
-"""For a script's rerun, as benchmarks/locating.py measures them: copies of the weights, and of the modules' outputs."""
+_UNTRACED, _TRACED = (2, 0), (7, 27)
+"""What a script's rerun holds, in copies of the weights and of the modules' outputs, as measured on transformers.
+
+Tracing keeps every operator's result and gradient, of the candidate, the reference and a twin.
+"""
 _SHARDING = (FSDP1, FSDP2, DeepSpeed, FairScaleFSDP, TensorParallel)
 
 
@@ -82,9 +85,9 @@ class Footprint:
         for name in ("weights", "activations"):
             setattr(self, name, max(getattr(self, name), sum(report.get(name, 0) for report in reports)))
 
-    def check_fits(self, what: str, traces: bool, replays: bool, widened: bool) -> None:
-        """A rerun that `traces` copies the modules' values to the host, and one that `replays` every operator's too."""
-        weights, activations = _REPLAYED if replays else _TRACED if traces else _UNTRACED
+    def check_fits(self, what: str, traces: bool, widened: bool) -> None:
+        """A `widened` rerun is upcast from half precision."""
+        weights, activations = _TRACED if traces else _UNTRACED
         needed = (weights * self.weights + activations * self.activations) * (1 + widened)
         if needed > (free := free_host_memory()):
             raise ParityError(

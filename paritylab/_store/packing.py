@@ -81,7 +81,7 @@ class Packer:
     @property
     def digests(self) -> dict[Key, int]:
         """The digest of each tensor. It is known only after `pack`."""
-        return {key: digest.value if type(digest) is Later else digest for key, _, digest, *_ in self._entries}
+        return {key: _landed(digest) for key, _, digest, *_ in self._entries}
 
     @staticmethod
     def changed(shards: dict[Key, Shard], digests: dict[Key, int]) -> dict[Key, Shard]:

@@ -128,10 +128,11 @@ class Probing(Action):
         own, tracer = self._pass, self._tracer
         assert own is not None
         self._in_pass.close()
-        own.trace = tracer.traces[0] if tracer else None
+        name = f"{own.substep}-{own.rank}-{own.index}"
         with unseen():
-            job_passes.save(self._folder, f"pass-{own.substep}-{own.rank}-{own.index}", own)
-        self._pass, self._tracer, self._in_backward = None, None, False
+            own.trace_file = job_passes.save(self._folder, f"trace-{name}", tracer.traces[0]) if tracer else None
+            job_passes.save(self._folder, f"pass-{name}", own)
+        self._pass, self._tracer, self._in_backward, self._led, self._microbatches = None, None, False, [], []
         if self._writes:
             self._writes.look()
 

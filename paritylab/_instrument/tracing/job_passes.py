@@ -1,5 +1,6 @@
 """The passes of two jobs, which cut and order a batch as they like, matched by their rows."""
 
+import functools
 import pickle
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -27,21 +28,28 @@ class JobPass:
     calls: list[dict[str, Any]]
     """The tensors that each call of a model was given."""
     compiled: bool = False
-    trace: OperatorTrace | None = None
+    trace_file: Path | None = None
     root: float = 0.0
     """The loss as it went into backward, without a scaler's factor."""
     divisor: float = 1.0
     """What its gradients have been divided by, to be in units of the whole batch's loss."""
 
+    @functools.cached_property
+    def trace(self) -> OperatorTrace | None:
+        """It holds every value of the pass, so a rank loads only those of the passes that have its own rows."""
+        return pickle.loads(self.trace_file.read_bytes()) if self.trace_file else None
+
     def divide_by(self, divisor: float) -> None:
-        for value in self.trace.values if self.trace and divisor != self.divisor else ():
+        for value in self.trace.values if divisor != self.divisor and self.trace else ():
             value.gradient = None if value.gradient is None else value.gradient * (self.divisor / divisor)
         self.divisor = divisor
 
 
-def save(tape: Path, name: str, value: Any) -> None:
+def save(tape: Path, name: str, value: Any) -> Path:
     (tape / FOLDER).mkdir(parents=True, exist_ok=True)
-    (tape / FOLDER / name).write_bytes(pickle.dumps(value))
+    with (path := tape / FOLDER / name).open("wb") as file:
+        pickle.dump(value, file)
+    return path
 
 
 def saved(tape: Path, pattern: str) -> list[Any]:
