@@ -274,6 +274,53 @@ def test_a_script_is_judged_against_a_recipe(notebook):
     expect(lab.button("Rerun with this tolerance")).to_be_visible()
 
 
+NOTE_EVERY_CHART = """() => {
+    window.charts = [];
+    new MutationObserver(() => {
+        const chart = document.querySelector('[data-role="jobs"]');
+        const bars = [...chart?.querySelectorAll('[data-role="run"]') ?? []];
+        const line = name => chart.querySelector(`[data-role="${name} ${bars.length}"]`)?.outerHTML ?? "";
+        const text = chart?.closest(".jp-OutputArea").textContent;
+        if (bars.length) charts.push([bars.length, +bars.at(-1).dataset.steps, line("loss"), line("error"), text]);
+    }).observe(document.body, {childList: true, subtree: true});
+}"""
+
+
+def test_the_plots_grow_during_every_run_of_a_faulty_pair(notebook):
+    source = """
+        import sys, time, torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8))
+        optimizer, parts = torch.optim.SGD(model.parameters(), lr=0.1), len(sys.argv)
+        for step in range(99):
+            optimizer.zero_grad()
+            for rows in torch.randn(16, 8).chunk(parts):
+                (model(rows).square().mean() / parts).backward()
+            model[0].weight.grad *= 1.01 if step >= 4 and "faulty" in sys.argv else 1
+            optimizer.step()
+            time.sleep(0.5)
+    """
+    (notebook.folder / "slow.py").write_text(textwrap.dedent(source))
+    aside(notebook, "import sys; slow = lambda *words: paritylab.Script([sys.executable, 'slow.py', *words])")
+    lab = open_lab(notebook, "slow(), slow('faulty'), steps=8")
+    notebook.page.evaluate(NOTE_EVERY_CHART)
+    lab.press("Run")
+    expect(lab.root).to_contain_text("Finished", timeout=4 * PATIENCE)
+    expect(lab.verdict).to_contain_text("Diverged at step 4, in the gradient of 0.weight")
+    charts = notebook.page.evaluate("charts")
+    counts = aside(notebook, "print('runs:', lab.result.environment['runs'])")
+    expect(counts).to_contain_text("runs:")
+    runs = sum(map(int, re.findall(r"\d+", counts.inner_text())))
+    assert runs >= 4
+    for number in range(1, runs + 1):
+        _, steps, losses, errors, texts = zip(*(chart for chart in charts if chart[0] == number))
+        assert len(set(steps)) >= 3 and list(steps) == sorted(steps) and len(set(losses)) >= 3, (number, steps)
+        assert any(re.search(rf"step \d of \d; run {number}, up to \d+ more may follow: \w", text) for text in texts)
+        if number == 2:
+            suspected = {step for step, text in zip(steps, texts) if "Suspect at step 4, being confirmed" in text}
+            assert len(set(errors)) >= 3 and len(suspected) >= 2
+
+
 def test_following_recordings(notebook):
     aside(notebook, "train('a', 2);")
     lab = open_lab(notebook, "recordings=('a', 'typo')")

@@ -268,8 +268,9 @@ def test_the_tape_of_version_1_is_still_followed():
     assert where(compare(tape, job("plain scale=1.001 from=1"), 2)) == (1, "gradient", "4.weight")
 
 
-def test_the_tape_of_version_2_is_still_followed():
-    tape = ROOT / "tests/fixtures/tape-v2"
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_tapes_of_later_versions_are_still_followed(version):
+    tape = ROOT / f"tests/fixtures/tape-v{version}"
     assert compare(tape, job("shuffled dropout halves order=1"), batches="taped").verdict == "rounding"
     assert where(compare(tape, job("shuffled dropout rate=0.3")))[:2] == (0, "forward")
 
