@@ -14,7 +14,7 @@ from paritylab import ParityError, RunError, Script, compare
 from paritylab._launch import budget
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path", "forked")
-COPY = 4 * 3_682_304
+COPY = 4 * 4_203_008
 """The bytes of the parameters of the model below."""
 
 
@@ -112,6 +112,6 @@ def test_locate_refuses_what_will_not_fit_before_it_reruns(log, monkeypatch):
     result = compare(job(), job("--fault=0"), 1)
     monkeypatch.setattr(budget, "free_host_memory", lambda: 2 * COPY)
     log.clear()
-    with pytest.raises(ParityError, match="would need about .* fewer layers"):
+    with pytest.raises(ParityError, match=r"would need about .* fewer layers"):
         result.locate()
     assert "Starting run" not in log.text
