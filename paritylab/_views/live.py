@@ -45,7 +45,7 @@ def _row(number: int, run: Started, steps: dict[int, Trained], panel: Panel) -> 
 
 def runs_chart(live: Live, room: Room) -> Markup:
     first, last = min(run.steps.start for run, _ in live.runs), max(run.steps.stop for run, _ in live.runs)
-    left = max(room.left, 150.0)
+    left = max(room.left, 165.0)
     panel = lambda top, height, log=False: Panel(
         left, top, room.width - left - 12, height, first, last - first, log=log
     )

@@ -307,6 +307,7 @@ def test_the_plots_grow_during_every_run_of_a_faulty_pair(notebook):
     lab.press("Run")
     expect(lab.root).to_contain_text("Finished", timeout=4 * PATIENCE)
     expect(lab.verdict).to_contain_text("Diverged at step 4, in the gradient of 0.weight")
+    expect(lab.part("options")).not_to_contain_text("against .")
     charts = notebook.page.evaluate("charts")
     counts = aside(notebook, "print('runs:', lab.result.environment['runs'])")
     expect(counts).to_contain_text("runs:")

@@ -47,7 +47,8 @@ class Progress:
         extent = f"{done} of {counted(total, 'step')}" if shows_total else counted(done, "step")
         if isinstance(run, FollowingRun) and run.state == "finished":
             return f"Finished: {extent}. Watching for a new recording."
-        if self._since and self._since[1] < done < total and run.state == "running":
+        # Scripts are judged in bursts between their runs, so the pace so far foretells nothing.
+        if self._since and self._since[1] < done < total and run.state == "running" and not run._live.runs:
             per_step = (time.monotonic() - self._since[0]) / (done - self._since[1])
             extent += f", about {_duration(per_step * (total - done))} left"
         return f"{run.state.capitalize()}: {extent}" + f" ({run.activity})" * bool(run.activity)
