@@ -1,5 +1,6 @@
 """The flags and variables in which two commands differ. Results are passed around, so secrets are hidden."""
 
+import re
 import shlex
 from collections import defaultdict
 from pathlib import Path
@@ -18,7 +19,7 @@ def _options(script: Script) -> dict[str, str]:
     found: dict[str, list[str]] = defaultdict(list)
     flag = ""
     for word in (Path(script.command[0]).name, *script.command[1:]):
-        name, sign, value = word.partition("=")
+        name, sign, value = re.sub(r"^(-[A-Za-z])(\d+)$", r"\1=\2", word).partition("=")  # as in `srun -N2`
         if sign and (_is_flag(name) or (not flag and name.lstrip("+").replace(".", "_").isidentifier())):
             flag = ""
             found[name].append(value)

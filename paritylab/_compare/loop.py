@@ -79,15 +79,15 @@ class ComparisonLoop:
         return len(self._steps)
 
     @np.errstate(all="ignore")
-    def begin(self, step: int, candidate: Start, reference: Start, judged: bool = True) -> None:
-        """If one side has resumed from a checkpoint, its start is not `judged` as a start."""
+    def begin(self, step: int, candidate: Start, reference: Start, judged: bool = True) -> bool:
+        """Returns whether the starts have the same bits. A resumed side's start is not `judged` as a start."""
         state = self.state
         state.shared = frozenset(candidate.shapes.keys() & reference.shapes.keys())
         for start in (candidate, reference):
             state.meter.note_non_finite(start.state)
         state.capture(step, "start", candidate.state, reference.state)
         own_state = state if judged else ComparisonState(state.meter, shared=state.shared)
-        self._identical, attributes = judge_start(own_state, step, candidate, reference, self.terms)
+        self._identical, attributes = judge_start(own_state, step, candidate, reference, self.terms, step > 0)
         self.comparator.begin(candidate, reference, self.terms, attributes)
         self._wanted = Wanted(stored_rtols(self.tolerance), smallest_atol(self.tolerance))
         fixed_levels = self.drift and reference.state.in_full is None
@@ -97,6 +97,7 @@ class ComparisonLoop:
         self._later: tuple[dict[str, bool], dict[str, bool]] = {}, {}
         """For the candidate and the reference, the parameters that were in neither start, and whether they train."""
         self._known = {key.name for start in (candidate, reference) for key in start.state.keys(Kind.PARAMETER)}
+        return self._identical
 
     def run(self, steps: Iterable[int], last: int | None = None) -> Iterator[StepRecord]:
         """`steps` yields each step's number once both sides can take it. `last` is the final one, if that is known."""
@@ -237,7 +238,7 @@ class ComparisonLoop:
         remarks.doubts += runs.nothing_tested(self._steps, self.state.over)
         if 0 < len(skipped := [str(each.step) for each in self._steps if each.skipped]) < self.steps_done:
             steps = listed(skipped, most=_LISTED_STEPS)
-            told = f"Gradients at the steps that the candidate skipped for fp16 overflow: {steps}."
+            told = f"Gradients where the candidate skipped for fp16 overflow: step{'s' * (len(skipped) > 1)} {steps}."
             remarks.unchecked.insert(0, told)
         record = StepRows().record(self._first_step + self.steps_done, {}, True, [])
         record.remarks = remarks

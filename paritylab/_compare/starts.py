@@ -103,9 +103,12 @@ def _judge_early_state(
 
 
 def judge_start(
-    state: ComparisonState, step: int, candidate: Start, reference: Start, terms: Terms
+    state: ComparisonState, step: int, candidate: Start, reference: Start, terms: Terms, trained_apart: bool = False
 ) -> tuple[bool, Attributes]:
-    """Returns whether the two starts are bit-identical, and which attributes agree."""
+    """Returns whether the two starts are bit-identical, and which attributes agree.
+
+    If the sides have `trained_apart` before this step, drift may have moved any value, so only the rest is judged.
+    """
     _note_unmatched(state, candidate, reference)
     sides = seen, expected = candidate.state, reference.state
     kinds = [Kind.PARAMETER, *CARRIED, *[Kind.OPTIMIZER] * terms.same_optimizer]
@@ -113,12 +116,12 @@ def judge_start(
     units, compared = _units(gaps.keys, *sides), ~gaps.are(Kind.ATTRIBUTE)
     ruling = rules.other_start(gaps, units, terms)
     coarser = rules.undeclared_formats(gaps, *units, terms) & compared & (seen.in_full is None)
-    departed = (ruling.departed & compared) | coarser
+    departed = (ruling.departed & compared & (not trained_apart)) | coarser
     columns = {"drift": gaps.error, "error": gaps.error, "limit": relative(ruling.limit, gaps.norm) * ~coarser}
     columns |= dict(norm=gaps.norm, max_abs=gaps.peak, departed=departed, rank=gaps.rank, elements=gaps.count)
-    state.rows.put(list(map(diagnosis.at_start, gaps.keys)), compared, False, **columns)
+    state.rows.put(list(map(diagnosis.at_start, gaps.keys)), coarser if trained_apart else compared, False, **columns)
     tie = _judge_ties(state, step, candidate, reference)
-    cause = _judge_early_state(state, step, *sides, terms) if tie is None else tie
+    cause = _judge_early_state(state, step, *sides, terms) if tie is None and not trained_apart else tie
     if cause is None and departed.any():
         is_coarser = bool(coarser[departed.argmax()])
         finding = diagnosis.start_finding(

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import errno
 import logging
 import queue
 import shutil
@@ -29,6 +30,7 @@ logger = logging.getLogger("paritylab")
 _POLL_SECONDS = 0.03
 _WORTH_TELLING = 1e9
 """Bytes of tape from which their size is announced."""
+_DISK_FULL = "The disk is full. Ask for fewer steps, or choose a folder on a larger disk with `workdir` (--workdir)."
 
 
 class Stopped(Exception):
@@ -50,7 +52,7 @@ class JobRunner:
         self._thread = threading.Thread(target=self._run, name="paritylab jobs", daemon=True)
         self._running: JobRun | None = None
         self._progress: JobProgress | None = None
-        self._unmeasured = self._needed_again = False
+        self._unmeasured = self._needed_again = self._foresaw_upcast = False
         self.runs: list[RunRecord] = []
         self.counts: Counter[str] = Counter()
         self.emit = self._events.put
@@ -82,6 +84,8 @@ class JobRunner:
         except Stopped:
             pass
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                error = ParityError(_DISK_FULL)
             frames = [] if isinstance(error, ParityError) else traceback.extract_tb(error.__traceback__)
             told = str(error) if isinstance(error, ParityError) else "The comparison failed."
             self.emit(Failed(told, [(f.filename, f.lineno or 0, f.name) for f in frames], repr(error)))
@@ -124,7 +128,7 @@ class JobRunner:
             run.advance(seconds)
             for event in self._progress.news() if self._progress else ():
                 self.emit(event)
-            if self._unmeasured and not run.ended:
+            if self._unmeasured and not run.failure:
                 self._check_room(run)
         if self._stopped.wait(0 if run and not run.ended else seconds):
             raise Stopped
@@ -135,12 +139,15 @@ class JobRunner:
             return
         self._unmeasured, needed = False, found.needed(run.plan.steps - run.plan.skip)
         advice = "choose a folder on a larger disk" + ", with `workdir` (--workdir)" * (not self.keeps_tape)
-        if refusal := space.refusal(run, found, advice):
+        was_foreseen = self._foresaw_upcast and run.plan.upcast and run.plan.upcast.to == "fp32"
+        self._foresaw_upcast = found.with_upcast or (self._foresaw_upcast and not was_foreseen)
+        if not run.ended and (refusal := space.refusal(run, found, advice)):
             run.is_refused = True
             run.end(refusal)
-        elif not run.plan.leader:
+        elif not (run.plan.leader or was_foreseen):
             more = " more" * (len(self.runs) > 1)
-            told = f"The tapes will take about {in_units(needed)}{more} in {Path(run.plan.folder).parent}."
+            told = f"The tapes will take about {in_units(needed)}{more} in {Path(run.plan.folder).parent}"
+            told += ", with the upcast run." if found.with_upcast else "."
             logger.info("%s", told)
             if needed >= _WORTH_TELLING:
                 self.emit(Said("announcement", told))

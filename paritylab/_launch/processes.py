@@ -21,7 +21,10 @@ from paritylab._store.recording import NotThereYet
 from paritylab._store.tape import Tape, mark_failed
 
 _TAIL_BYTES, _TAIL_LINES, _MOST_READS = 1 << 16, 30, 64
-_NO_TASK = " No task started on a node. The nodes must share `workdir` (--workdir), and have paritylab and its Python."
+_NO_TASK = (
+    " No task started on a node. If the launcher gives no other reason below, check that the nodes share `workdir` "
+    "(--workdir), and have paritylab and its Python."
+)
 _LAUNCHERS_SUMMARY = re.compile(r"[WE]\d{4} .*torch/distributed/elastic|\[.*\[launch\.py:\d+:sigkill_handler")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ")
 _LAST_WORDS_SECONDS = 3.0

@@ -19,6 +19,7 @@ class Space(NamedTuple):
     start: float
     step: float
     written: float
+    with_upcast: bool = False
 
     def needed(self, steps: int) -> float:
         return self.start + steps * self.step
@@ -40,10 +41,11 @@ def estimated(run: RunRecord, is_followed: bool, may_upcast: bool) -> Space | No
         step = sum(report["size"] for report in second) - size if (second := _by_rank(run, 1)) else 0
         return Space(size - step, step, written) if second else None
     light, whole = (size - bulk) * (1 + _LIGHT_RUNS * is_followed), bulk - start
+    start *= 1 + bool(is_followed and run.plan.skip)  # after unwatched steps, the follower's start is its own
     if not (may_upcast and any(is_half(report["format"]) for report in first)):
         return Space(start, whole + light, written)
     wider = 1 + max(report["widened"] for report in first)
-    return Space(start * wider, whole * wider + 2 * light, written)
+    return Space(start * wider, whole * wider + 2 * light, written, with_upcast=True)
 
 
 def refusal(run: RunRecord, space: Space, advice: str) -> str:

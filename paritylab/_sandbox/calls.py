@@ -166,6 +166,8 @@ class Calls:
             is_remote = program in launchers.OUT_OF_REACH or program in processes.NODE_LAUNCHERS
             self._ranks.about_to(CONNECT if is_remote else RUN)
             launchers.check_in_reach(program)
+            if program in launchers.CHANGE_JOBS:
+                launchers.check_changes_no_job(program, self._strings(thread, arguments[_READS[name][1] + 1]))
             if program in ("srun", "ssh"):
                 return self._launch(thread, program, place, *arguments[_READS[name][1] + 1 :][:2])
             if name == "execve" and self._ran_with_interpreter(thread, place, *arguments[:3]):

@@ -19,6 +19,9 @@ OUT_OF_REACH = {
     *("docker", "podman", "nerdctl", "kubectl", "systemd-run", "tmux", "screen"),
 }
 """They have a daemon or another machine run a command, in a way that cannot be rewritten."""
+CHANGE_JOBS = {"scancel", "scontrol", "scrontab", "strigger", "qdel", "bkill"}
+"""They could end or requeue the allocation in which paritylab runs, or another of the user's jobs."""
+_SCONTROL_READS = ("show", "ping", "version", "help", "listpids", "pidinfo", "wait_job")
 
 # fmt: off
 _SRUN_VALUES = {
@@ -67,6 +70,15 @@ def check_in_reach(program: str) -> None:
         _refuse(program, 'Run the batch script in an allocation instead, as in "salloc --nodes 2 bash job.sh".')
     if program in OUT_OF_REACH:
         _refuse(program, "Start the ranks with srun, mpirun or torchrun, or start paritylab where the job is to run.")
+
+
+def check_changes_no_job(program: str, words: Sequence[str]) -> None:
+    given = [word for word in words[1:] if not word.startswith("-")]
+    if program != "scontrol" or not (given and any(each.startswith(given[0].lower()) for each in _SCONTROL_READS)):
+        raise CannotKeepPrivate(
+            f"It was about to run {' '.join([program, *given[:1]])}, which would change your real jobs. Leave that "
+            "step out of the command that is checked."
+        )
 
 
 def _srun_option(word: str, rest: list[str]) -> Iterator[_Option]:

@@ -63,7 +63,7 @@ def test_a_batch_script_shares_its_files_with_its_tasks_and_publishes_nothing(cl
     (work / "upload").symlink_to(shutil.which("echo"))
     kept = work.with_name("kept")
     flags = ["--steps=5", f"--keep-files={kept}", "--json", kept / "result.json"]
-    check(cluster, work, f"srun -N2 {ALONE}", "salloc -N2 bash job.sh", *flags, expect=1)
+    check(cluster, work, f"srun -N2 {ALONE}", "salloc -N2 bash job.sh", *flags, expect=3)
     assert "cut_short" in json.loads((kept / "result.json").read_text())["reason_codes"]
     files = kept / "01-candidate"
     assert sorted((files / "files/train.log").read_text().splitlines()) == ["last week's", "rank 0", "rank 1"]
@@ -80,6 +80,13 @@ def test_a_folder_that_the_nodes_lack_is_named_and_nothing_runs(cluster, work):
 def test_a_task_that_fails_ends_the_others_with_its_words(cluster, work):
     done = check(cluster, work, ALONE, f"{ON_TWO_NODES} crash", expect=2)
     assert "It exited with status 1" in done.stderr and "The second node has a problem" in done.stderr
+
+
+def test_a_job_cannot_cancel_the_allocation_that_paritylab_runs_in(cluster, work):
+    (work / "job.sh").write_text("scontrol show hostnames && scancel $SLURM_JOB_ID")
+    line = f"python -m paritylab check '{ALONE}' 'bash job.sh' --workdir {work}-tapes; srun echo still mine"
+    done = cluster.run("salloc", "-N1", "sh", "-c", line, folder=work)
+    assert "scancel" in done.stderr and "still mine" in done.stdout
 
 
 def started(cluster, work, *flags):

@@ -12,6 +12,7 @@ from helpers import run, where
 import paritylab
 from paritylab import ParityError, RunError, Script, compare
 from paritylab._launch import budget
+from paritylab._launch.workspace import Workspace
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path", "forked")
 COPY = 4 * 4_203_008
@@ -115,3 +116,21 @@ def test_locate_refuses_what_will_not_fit_before_it_reruns(log, monkeypatch):
     with pytest.raises(ParityError, match=r"would need about .* fewer layers"):
         result.locate()
     assert "Starting run" not in log.text
+
+
+@pytest.mark.parametrize(("line", "verdict"), [("", "rounding"), ("layers[0].extra = nn.LayerNorm(2)", "inconclusive")])
+def test_a_late_start_may_have_drifted_but_must_have_the_same_parameters(log, line, verdict):
+    """Adam magnifies the rounding in the gradient of the keys' bias, which is truly zero."""
+    source = SCRIPT.read_text().replace("lr=1e-5", "lr=1e-3")
+    Path("a.py").write_text(source)
+    Path("b.py").write_text(source.replace("optimizer = ", f"{line}\noptimizer = "))
+    sides = (Script(f"python {each} --layers=1 --width=256") for each in ("a.py", "b.py --parts=2"))
+    result = compare(*sides, 6, from_step=2)
+    assert result.verdict == verdict and any("in which the runs differ" in each for each in result.not_checked)
+    assert float(re.search(r"will take about ([\d.]+) MB", log.text)[1]) == pytest.approx(written("kept") / 1e6, 0.2)
+
+
+def test_a_disk_that_is_full_between_two_runs_is_named(monkeypatch):
+    monkeypatch.setattr(Workspace, "for_run", lambda *_: Path("/dev/full").write_text("more"))
+    with pytest.raises(RunError, match=r"^The disk is full"):
+        compare(job(), job(), 2)

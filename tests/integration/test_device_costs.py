@@ -77,5 +77,6 @@ def test_without_any_twin_the_verdict_is_open():
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_twin_that_runs_out_of_memory_on_one_of_two_ranks_ends_the_run_with_the_cause(rank):
     reference = short_of_memory(MLP.replace(engine=DDP()), "fp64", rank)
+    suspect = plant(SPLIT.replace(microbatches=4), "scaled-gradient", tensor="fc2.weight", step=0, size=1.001)
     with pytest.raises(RunError, match=f"on rank {rank} at step 0.*ran out of memory"):
-        compare(reference, SPLIT.replace(microbatches=4), 1, device="cpu", timeout=30)
+        compare(reference, suspect, 1, device="cpu", timeout=30)

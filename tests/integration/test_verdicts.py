@@ -122,7 +122,7 @@ def test_a_switch_that_one_side_flips_does_not_reach_the_other():
 def test_fp16_overflow_is_healthy_only_where_the_reference_overflows_too():
     steep = REFERENCE.replace(loss=lambda model, batch: 300 * REFERENCE.loss(model, batch))
     skipping = compare(steep, steep.replace(precision="fp16"), 12)
-    assert skipping.verdict == "rounding" and "skipped for fp16 overflow: 0, 1" in skipping.not_checked[0]
+    assert skipping.verdict == "rounding" and "skipped for fp16 overflow: steps 0, 1" in skipping.not_checked[0]
     assert "skipped every step" in compare(steep, steep.replace(precision="fp16"), 2).reason
     gentle = REFERENCE.replace(loss=lambda model, batch: 0.01 * REFERENCE.loss(model, batch))
     spoiled = compare(gentle, plant(gentle.replace(precision="fp16"), "nan-gradient", tensor="fc2.weight", step=1), 2)

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from paritylab._sandbox.launchers import srun_environment, srun_words, ssh_words
+from paritylab._sandbox.launchers import check_changes_no_job, srun_environment, srun_words, ssh_words
 from paritylab._sandbox.view import CannotKeepPrivate
 
 
@@ -52,3 +52,11 @@ def test_the_whole_line_that_ssh_sends_is_wrapped(options):
 def test_ssh_that_cannot_be_followed_is_refused(given):
     with pytest.raises(CannotKeepPrivate):
         ssh_words(["ssh", *given.split()], wrapper)
+
+
+def test_the_queue_may_be_read_and_not_changed():
+    for given in ("scontrol show hostnames node[1-2]", "scontrol -o sho job 7"):
+        check_changes_no_job("scontrol", given.split())
+    for given in ("scancel 7", "scancel", "scontrol requeue 7", "scontrol update JobId=7", "scontrol"):
+        with pytest.raises(CannotKeepPrivate, match="your real jobs"):
+            check_changes_no_job(given.split()[0], given.split())

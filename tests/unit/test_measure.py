@@ -157,7 +157,8 @@ def test_the_formulas_for_devices_give_the_hosts_sums(seed, from_origin, error):
     origin, wanted = normal(seed, 300), Wanted([1e-2])
     reference = origin + 0.01 * normal(seed + 1, 300)
     pair = Pair(reference * (1 + error), reference, origin if from_origin else None)
-    on_device, on_host = sums._on_device([pair], wanted).numpy()[0], sums._small_on_host([pair], wanted)[0]
+    on_device = sums._on_device([pair], wanted).numpy()[0]
+    on_host = sums._small_on_host([sums._as_arrays(pair)], wanted)[0]
     np.testing.assert_allclose(on_device, on_host, rtol=1e-3, atol=1e-8)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from paritylab._backends.jobs.backend import JobBackend, TwinJobs, could_draw_alike, draws_other_numbers
 from paritylab._backends.jobs.caveats import Caveats
 from paritylab._backends.jobs.following import check_followed
-from paritylab._backends.jobs.pairing import Pair, Pairing, parameter_gap
+from paritylab._backends.jobs.pairing import Pair, Pairing
 from paritylab._backends.jobs.recordings import described
 from paritylab._backends.jobs.taped import TapedSide
 from paritylab._backends.jobs.taped_snapshot import TapeMeter
@@ -21,7 +21,6 @@ from paritylab._core import counted, listed
 from paritylab._instrument.taping.plan import Rounding
 from paritylab._judge.rules.inputs import other_model_input
 from paritylab._judge.rules.runs import both_finished, ended_early
-from paritylab._judge.rules.state import same_state
 from paritylab._launch.job import Ready, Stepped
 from paritylab._launch.job_runner import JobRunner
 from paritylab._measure.anchored import OtherRuns
@@ -141,9 +140,8 @@ class JudgedPair:
             starts[pair.other] = pair.other.with_same_weights(starts[pair.other])
         further = [prefix for side in starts for prefix in side.tape.networks if prefix]
         first, remarks = candidate.first_step, loop.state.remarks
-        is_same = not first or bool(same_state(parameter_gap(candidate, reference)))
         both = without_lone_networks(starts[candidate], starts[reference], further)
-        loop.begin(first, *both, judged=is_same and not pair.resumed)
+        is_same = loop.begin(first, *both, judged=not pair.resumed)
         if self._pairing.same_start and not self.settings.same_start:
             remarks.unchecked.append("The starting weights, which unseeded ranks drew from several seeds.")
         if pair.resumed and not self._pairing.upcast:  # the checkpoint is from a run that was not upcast

@@ -88,7 +88,9 @@ class WiderRuns:
                 return self._what_was_widened(pair) | broke_off
 
             try:
-                pairing = self._pairing.upcast_to(to_fp32(self._terms.coarse), "small faults show only in fp32")
+                is_fp32 = self._terms.coarse == "fp32"
+                why = "a stray cast to half precision may be the cause" if is_fp32 else "small faults show only in fp32"
+                pairing = self._pairing.upcast_to(to_fp32(self._terms.coarse), why)
                 restart = functools.partial(self._jobs.emit, Restarted(upcast=True))
                 about = pairing.until_followed(lambda: pairing.again(self._pair, steps), judge, restart)
             except NoUpcastRun as missing:
