@@ -139,6 +139,11 @@ def values_at(entries: Sequence[Entry], region: Region, rank: int) -> Tensor:
     return region.of(whole) if region.start else whole
 
 
+def are_whole(entries: Sequence[Entry]) -> bool:
+    """Ranks can differ in this: one whose shard did not train keeps it whole, while the others leave theirs out."""
+    return bool(entries) and all(entry.form == WHOLE for entry in entries)
+
+
 def replicas_agree(entries: Sequence[Entry]) -> bool:
     return len(entries) == 1 or len({(e.region, e.digest) for e in entries}) == len({e.region for e in entries})
 
@@ -148,7 +153,7 @@ def _bits(entries: Sequence[Entry]) -> list[tuple[Any, ...]]:
 
 
 def _checksum(entries: Sequence[Entry]) -> tuple[torch.dtype, int] | None:
-    terms = [entry.checksum for entry in one_of_each(entries)]
+    terms = [entry.checksum for entry in one_of_each(entries) if elements(entry.region)]
     if None in terms or not replicas_agree(entries):
         return None
     return entries[0].dtype, sum(filter(None, terms)) % CHECKSUM_MODULUS
@@ -161,4 +166,5 @@ def have_the_same_bits(first: Sequence[Entry], second: Sequence[Entry]) -> bool:
     for own, others in ((first, second), (second, first)):
         if all(entry.form == SAME and _bits(entry.sources) == _bits(others) for entry in own):
             return replicas_agree(others)
-    return first[0].checksum is not None and (total := _checksum(first)) is not None and total == _checksum(second)
+    has_checksum = any(entry.checksum is not None for entry in first)
+    return has_checksum and (total := _checksum(first)) is not None and total == _checksum(second)

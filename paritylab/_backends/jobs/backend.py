@@ -28,7 +28,7 @@ from paritylab._launch.processes import RunRecord
 from paritylab._measure import AnchoredPass, AnchoredUpdate, Clipping, Snapshot, Variation
 from paritylab._measure.anchored import JobNotes, OtherRuns
 from paritylab._state.keyed import GradientOrder
-from paritylab._store.entries import SAME, WHOLE, Entry
+from paritylab._store.entries import SAME, Entry, are_whole
 from paritylab._store.headers import remember_rows
 from paritylab._store.tape import Entries
 
@@ -179,7 +179,7 @@ class JobBackend(AnchoredTapes):
         before, found = {substep: self._leader.state_before(substep) for substep in substeps}, {}
         for key in like.keys(Kind.PARAMETER, Kind.BUFFER):
             sources = before[self._substep_of.get(key, substeps[0])].get(key, [])
-            if sources and sources[0].form == WHOLE and sources[0].region.shape == like.shape(key):
+            if sources and are_whole(sources) and sources[0].region.shape == like.shape(key):
                 found[key] = [Entry(*entry[:3], SAME, rank=entry.rank, sources=sources) for entry in like.entries[key]]
         return TapedSnapshot(found)
 

@@ -20,7 +20,7 @@ from paritylab._measure.batching import chunk_for, uploaded_beside
 from paritylab._measure.sketch import is_small
 from paritylab._measure.sums import CANDIDATE_ODD, DD, PEAK, RR, SS, Pair, Sums, Wanted, combined
 from paritylab._store import summaries
-from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, replicas_agree, values_at
+from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, are_whole, replicas_agree, values_at
 from paritylab._store.summaries import Held
 from paritylab._store.tape_files import TapeFiles
 
@@ -92,7 +92,7 @@ class Exchange:
         self._digests = dict(zip(held, summaries.digests(list(held.values()))))
         same = {key: entry for key in held if (entry := self._as_the_leaders(key))}
         differing = [key for key in held if key not in same]
-        taped = [key for key in differing if led[key].sources and led[key].sources[0].form == WHOLE]
+        taped = [key for key in differing if are_whole(led[key].sources)]
         if self._plan.twin:
             found = self._of_twin(same)
         else:
@@ -196,7 +196,7 @@ class Exchange:
             if not values.numel():
                 continue
             before = origin(key) if origin and key.kind is Kind.PARAMETER else []
-            has_origin = before and before[0].form == WHOLE and before[0].region.shape == region.shape
+            has_origin = are_whole(before) and before[0].region.shape == region.shape
             on_host = [self._target(key), *([values_at(before, region, self._rank)] if has_origin else [])]
             for own, target, *start in uploaded_beside(values, on_host, limit):
                 own = own if scale == 1 else own.to(torch.promote_types(own.dtype, torch.float32)) / scale

@@ -25,7 +25,7 @@ from paritylab._measure.sketch import as_real
 from paritylab._state import read_gradients, wrapper_prefix
 from paritylab._state.deepspeed import writing_gradients
 from paritylab._state.keyed import GradientOrder
-from paritylab._store.entries import SAME, SKETCH, WHOLE, Entry, values_at
+from paritylab._store.entries import SAME, SKETCH, Entry, are_whole, values_at
 from paritylab._store.summaries import Held
 from paritylab._store.tape import Entries, Tape, TapedSubStep
 from paritylab._store.tape_files import TapeFiles
@@ -101,7 +101,7 @@ class Follower(Action):
     def _refreshing_copies(self, taped: Entries, state: dict[Key, Held]) -> Iterator[None]:
         """The model's own weights follow their masters. Any that the script has left stale stay so, and show later."""
         keyed = ((Key(Kind.PARAMETER, s.name), s) for s in self._job.reader.slots() if s.parameter is not None)
-        mastered = [(key, slot) for key, slot in keyed if key in state and key in taped and taped[key][0].form == WHOLE]
+        mastered = [(key, slot) for key, slot in keyed if key in state and are_whole(taped.get(key, ()))]
         fresh, rank = [(key, slot) for key, slot in mastered if slot.is_refreshed], rank_and_size()[0]
         yield
         for key, slot in fresh:
