@@ -118,7 +118,7 @@ def disk_part(options):
     for other in ("--parts=2", "on-2-ranks", "on-2-ranks --fsdp", "--parts=2 --bf16", "--parts=2 --fused"):
         with tempfile.TemporaryDirectory() as folder:
             cost = checked(flags, other, steps, workdir=folder)
-        foreseen = ", ".join(re.findall(r"will take about (.*) in ", cost.output))
+        foreseen = ", ".join(dict.fromkeys(re.findall(r"will take about (.*) in ", cost.output)))
         told = f"{cost.disk / 1e6:.0f} MB, foreseen as {foreseen}; {cost.output.splitlines()[-1]}"
         print(f"{other}: {cost.disk / copy / steps:.2f} copies of the parameters a step ({told})", flush=True)
 

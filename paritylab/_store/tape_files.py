@@ -7,8 +7,11 @@ arrive at the same name, and only the rank that creates the file brings its valu
 import contextlib
 import json
 import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +28,7 @@ from paritylab._store.entries import DATA, SKETCH, STORED, USUAL, WHOLE, Entry, 
 from paritylab._store.summaries import Held
 
 _BUNDLE_BYTES = 64 * 2**20
+_WRITERS = 4
 _ALIGNMENT = 8
 _POLL_SECONDS = 0.002
 
@@ -47,6 +51,31 @@ def _bundles(sizes: Sequence[int]) -> Iterator[slice]:
         if (size := size + own) >= _BUNDLE_BYTES or at == len(sizes):
             yield slice(first, at)
             first, size = at, 0
+
+
+def _write(file: BinaryIO, tensors: list[tuple[Any, int]]) -> None:
+    with file:
+        for data, size in tensors:
+            file.writelines((data, bytes(-size % _ALIGNMENT)))
+
+
+@contextlib.contextmanager
+def _writers(size: int) -> Iterator[Callable[[BinaryIO, list[tuple[Any, int]]], None]]:
+    """Gives a function like `_write`, whose files are complete on leaving. One thread cannot keep a disk busy."""
+    if size <= _BUNDLE_BYTES or not threading.main_thread().is_alive():  # Python starts no thread while it exits
+        yield _write
+        return
+    under_way: deque[Future[None]] = deque()
+
+    def write(file: BinaryIO, tensors: list[tuple[Any, int]]) -> None:
+        under_way.append(pool.submit(_write, file, tensors))
+        if len(under_way) >= _WRITERS:  # each holds its bundle in the host's memory
+            under_way.popleft().result()
+
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        yield write
+        for each in under_way:
+            each.result()
 
 
 def _on_host(held: Sequence[Held], held_bytes: int) -> Iterator[Any]:
@@ -88,19 +117,16 @@ class TapeFiles:
         with self._index.open("a", encoding="utf-8") as index:
             self.size += index.write(text)
 
-    @contextlib.contextmanager
-    def _claimed(self, path: Path, size: int) -> Iterator[BinaryIO | None]:
+    def _claimed(self, path: Path, size: int) -> BinaryIO | None:
         """The new file, or None if a replica has it."""
         try:
             file = path.open("xb", buffering=1 << 16)
         except FileExistsError:
             self._of_replicas[path] = size
-            yield None
-            return
-        with file:
-            yield file
+            return None
         self._wrote.append(path.name)
         self.size += size
+        return file
 
     def wait_for_replicas(self) -> None:
         """Returns once this rank can read the bundles that others write for it, at the same point of the step."""
@@ -111,15 +137,15 @@ class TapeFiles:
 
     def _bundled(self, digests: Sequence[int], sizes: Sequence[int], read: Callable[[slice], Iterable[Any]]) -> Placed:
         placed: Placed = []
-        for part in _bundles(sizes):
-            name = digest_of(np.array([digests[part], sizes[part]], np.uint64))
-            path, offset = self._folder / DATA / f"{self.substeps:06d}-{name:016x}.bin", 0
-            with self._claimed(path, sum(map(_padded, sizes[part]))) as file:
-                for data, size in zip(read(part) if file else (), sizes[part]):
-                    file.writelines((data, bytes(-size % _ALIGNMENT)))  # type: ignore[union-attr]
-            for size in sizes[part]:
-                placed.append((path, offset))
-                offset += _padded(size)
+        with _writers(sum(sizes)) as write:
+            for part in _bundles(sizes):
+                name = digest_of(np.array([digests[part], sizes[part]], np.uint64))
+                path, offset = self._folder / DATA / f"{self.substeps:06d}-{name:016x}.bin", 0
+                if file := self._claimed(path, sum(map(_padded, sizes[part]))):
+                    write(file, list(zip(read(part), sizes[part])))  # read here, on the job's own stream
+                for size in sizes[part]:
+                    placed.append((path, offset))
+                    offset += _padded(size)
         return placed
 
     def arrays(self, arrays: Sequence[np.ndarray]) -> Placed:

@@ -134,3 +134,9 @@ def test_a_disk_that_is_full_between_two_runs_is_named(monkeypatch):
     monkeypatch.setattr(Workspace, "for_run", lambda *_: Path("/dev/full").write_text("more"))
     with pytest.raises(RunError, match=r"^The disk is full"):
         compare(job(), job(), 2)
+
+
+def test_a_step_of_several_files_is_taped_whole_also_while_the_job_exits():
+    large = lambda flags="": job(f"--layers=2 --width=1024 --steps=2 {flags}")
+    assert paritylab.tape(large(), "golden", 2).steps == 2
+    assert where(compare("golden", large("--fault=1"), upcast=False)) == (1, "gradient", "2.linear1.weight")
