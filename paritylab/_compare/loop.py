@@ -88,6 +88,8 @@ class ComparisonLoop:
         state.capture(step, "start", candidate.state, reference.state)
         own_state = state if judged else ComparisonState(state.meter, shared=state.shared)
         self._identical, attributes = judge_start(own_state, step, candidate, reference, self.terms, step > 0)
+        if not judged:  # a parameter that one side lacks is never compared, wherever the run began
+            state.remarks.doubts += own_state.remarks.doubts
         self.comparator.begin(candidate, reference, self.terms, attributes)
         self._wanted = Wanted(stored_rtols(self.tolerance), smallest_atol(self.tolerance))
         fixed_levels = self.drift and reference.state.in_full is None

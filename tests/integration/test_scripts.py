@@ -1,12 +1,13 @@
 """Verdicts on unchanged scripts. The jobs are real processes, started by a fork to save importing torch."""
 
 import shutil
+import sys
 import zipfile
 
 import pytest
 import torch
 from cases.forked import forked_jobs
-from helpers import ROOT, where
+from helpers import ROOT, run, where
 
 import paritylab
 from paritylab import ParityError, Script, compare
@@ -285,3 +286,25 @@ def test_a_changed_bit_in_a_tape_of_version_1_is_refused(tmp_path):
     save_file(tensors, file)
     with pytest.raises(paritylab.RunError, match="corrupt"):
         compare("golden", job("plain halves"), 2)
+
+
+def test_a_resumed_side_with_a_parameter_of_its_own_is_not_clean(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import sys, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.Adam(model.parameters())
+first = 0
+if "resume" in sys.argv:
+    weights, moments = torch.load("saved.pt")
+    model.load_state_dict(weights), optimizer.load_state_dict(moments)
+    model.extra, first = torch.nn.LayerNorm(2), 2
+for step in range(first, 9):
+    if step == 2 and "save" in sys.argv:
+        torch.save((model.state_dict(), optimizer.state_dict()), "saved.pt")
+    model(torch.eye(8) + step).square().mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+""")
+    run(sys.executable, "train.py", "save")
+    result = compare(Script("python train.py"), Script("python train.py resume"), 4)
+    assert "one_sided_tensor" in result.reason_codes and any("resumes at step 2" in note for note in result.notes)
