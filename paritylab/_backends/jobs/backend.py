@@ -179,7 +179,7 @@ class JobBackend(AnchoredTapes):
         before, found = {substep: self._leader.state_before(substep) for substep in substeps}, {}
         for key in like.keys(Kind.PARAMETER, Kind.BUFFER):
             sources = before[self._substep_of.get(key, substeps[0])].get(key, [])
-            if sources and are_whole(sources) and sources[0].region.shape == like.shape(key):
+            if are_whole(sources) and sources[0].region.shape == like.shape(key):
                 found[key] = [Entry(*entry[:3], SAME, rank=entry.rank, sources=sources) for entry in like.entries[key]]
         return TapedSnapshot(found)
 

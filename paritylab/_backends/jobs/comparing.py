@@ -96,10 +96,8 @@ class ScriptComparison(JobRunner):
             pairing, settings = Pairing(self, self._given), self.settings
             # A follower's tensors are not its own, so a candidate that follows a tape would show no drift.
             anchored = not (settings.drift and isinstance(self._given["reference"], Tape))
-            judge, restart = (
-                functools.partial(self._judge, pairing),
-                functools.partial(self.emit, Restarted(upcast=False)),
-            )
+            judge = functools.partial(self._judge, pairing)
+            restart = functools.partial(self.emit, Restarted(upcast=False))
             failure = pairing.until_followed(functools.partial(pairing.pair, anchored), judge, restart)
         except _OutOfRuns as needed:
             closing.remarks.doubts.append(Reason.OUT_OF_RUNS(most=self.settings.max_runs, why=needed))

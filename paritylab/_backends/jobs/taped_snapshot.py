@@ -87,6 +87,7 @@ class TapedSnapshot(Snapshot):
     def traces(self) -> list[Trace]:
         return self.read_traces()
 
+    # These answer from the entries. The base class asks `layout`, which would work out each key's holdings.
     def __contains__(self, key: Key) -> bool:
         return key in self.entries
 
