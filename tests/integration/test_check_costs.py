@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ def test_watching_adds_little_to_the_simulated_device_and_sends_only_the_gradien
     assert compare(job(flags), job(f"{flags} --parts=2"), 8, keep_files="trials").ok
     for name, more in (("01-candidate", "--parts=2"), ("02-reference", "")):
         watched = simulated_counts(Path("trials", name, "output.log").read_text())[-1]
-        alone = simulated_counts(run(*job(f"{flags} {more} --steps=3").command).stdout)[-1]
+        alone = simulated_counts(run(sys.executable, *job(f"{flags} {more} --steps=3").command[1:]).stdout)[-1]
         assert watched["peak"] <= 1.05 * alone["peak"]
         assert watched["downloaded"] <= most * watched["step"] * COPY
 
