@@ -1,6 +1,7 @@
 """The public names, which `paritylab` imports from here when one is first used."""
 
 from paritylab import engines, examples
+from paritylab._api.bisecting import bisect
 from paritylab._api.comparison import assert_parity, compare, start
 from paritylab._api.diffing import diff
 from paritylab._api.recording import record
@@ -17,6 +18,6 @@ from paritylab.script import Script
 
 __all__ = [
     "Finding", "FormatError", "Hooks", "ParityError", "Recipe", "RecipeError", "Result", "Resume", "Run", "RunError",
-    "Script", "Tolerance", "__version__", "assert_parity", "compare", "diff", "engines", "examples", "lab", "load",
-    "record", "start", "sweep", "tape",
+    "Script", "Tolerance", "__version__", "assert_parity", "bisect", "compare", "diff", "engines", "examples", "lab",
+    "load", "record", "start", "sweep", "tape",
 ]  # fmt: skip

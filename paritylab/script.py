@@ -19,18 +19,23 @@ class Script:
         command: A string is split as a shell would split it, and may begin with `NAME=value` words. No shell runs it.
         env: Added to the environment.
         cwd: Where it runs; by default, the current folder.
+        revision: A git commit, branch or tag. The job sees that commit's tracked files in place of the checkout's.
     """
 
     command: tuple[str, ...]
     env: Mapping[str, str]
     cwd: str | None
+    revision: str | None
 
     def __init__(
         self,
         command: str | Sequence[str | os.PathLike[str]],
         env: Mapping[str, object] | None = None,
         cwd: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
     ) -> None:
+        if revision is not None and not (isinstance(revision, str) and revision.strip()):
+            raise RecipeError(f"`revision` must name a commit, such as 'main' or 'HEAD~1', but got {revision!r}.")
         if not isinstance(command, str | list | tuple) or not isinstance(env, Mapping | None):
             given = redacted(repr(command))
             raise RecipeError(f"Script takes a command, as a string or a list, and `env` as a dict: got {given}.")
@@ -43,16 +48,18 @@ class Script:
         object.__setattr__(self, "command", tuple(words))
         object.__setattr__(self, "env", variables | {name: str(value) for name, value in (env or {}).items()})
         object.__setattr__(self, "cwd", None if cwd is None else os.fspath(cwd))
+        object.__setattr__(self, "revision", revision and revision.strip())
 
     def __repr__(self) -> str:
         """Without its secrets, since it shows in notebooks and in the output of failed tests."""
         more = f", env={dict(self.env)!r}" * bool(self.env) + f", cwd={self.cwd!r}" * bool(self.cwd)
+        more += f", revision={self.revision!r}" * bool(self.revision)
         secrets = secrets_in(self.command, self.env)
         command = shlex.join(redacted(word, secrets) for word in self.command)
         return redacted(f"Script({command!r}{more})", secrets)
 
     def __hash__(self) -> int:
-        return hash((self.command, self.cwd))
+        return hash((self.command, self.cwd, self.revision))
 
 
 def _split(command: str) -> list[str]:

@@ -87,6 +87,14 @@ def launch(
     return Run(BothRuns(job), about, settings.tolerance, investigator)
 
 
+def settings_of(reference: Any, candidate: Any, steps: int | None, drift: bool | None = None, **given: Any) -> Settings:
+    """The settings, with the usual ones for these sides in place of None."""
+    if unknown := given.keys() - {field.name for field in dataclasses.fields(Settings)}:
+        raise RecipeError(f"There is no setting {min(unknown)!r}. See help(paritylab.compare).")
+    drift = usual_drift(reference, candidate, given.get("tolerance", "auto")) if drift is None else drift
+    return Settings(steps=usual_steps(reference, candidate) if steps is None else steps, drift=drift, **given)
+
+
 def start(
     reference: Comparable,
     candidate: Comparable,
@@ -117,10 +125,7 @@ def start(
     >>> run.wait().verdict, run.state
     ('identical', 'finished')
     """
-    given = {name: value for name, value in locals().items() if name not in ("reference", "candidate")}
-    given["steps"] = usual_steps(reference, candidate) if steps is None else steps
-    given["drift"] = usual_drift(reference, candidate, tolerance) if drift is None else drift
-    settings = Settings(**given)
+    settings = settings_of(**locals())
     check_faults_are_reached(candidate, settings.steps)
     return launch(reference, candidate, settings)
 

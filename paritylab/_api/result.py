@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import linecache
 import os
 import pathlib
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -122,6 +123,7 @@ class Result(Outcome):
         """
         finding, key = choosing.finding_of(self, finding, "locate")
         if finding not in self._sites:
+            linecache.checkcache()
             coarse = "fp32" if finding.upcast else self._about.coarsest_format
             place = self._rerunner("locate", finding).locate(finding, key, coarse)
             if blames_a_cast(finding, self._log, self._about):

@@ -46,7 +46,7 @@ def _launcher(given: Any, side: str, settings: Settings) -> Launcher:
     return Command(given)
 
 
-def _opened(given: Any, side: str, settings: Settings) -> Given:
+def opened(given: Any, side: str, settings: Settings) -> Given:
     if not isinstance(given, str | os.PathLike | list):
         return _launcher(given, side, settings)
     if isinstance(given, str) and not Path(given.strip().split(os.pathsep)[0]).expanduser().exists():
@@ -67,37 +67,40 @@ def _opened(given: Any, side: str, settings: Settings) -> Given:
     return tape
 
 
-def _title(given: Any) -> str:
+def title_of(given: Any) -> str:
     """A side's title. A command's arguments are left out: they may hold tokens, and results are passed around."""
     if isinstance(given, Script):
         names = [Path(word).name for word in given.command]
         shown = dict.fromkeys([names[0], *(name for name in names if name.endswith((".py", ".sh")))])
-        return redacted(shlex.join(shown), secrets_in(given.command, given.env))
+        at = f" at {given.revision}" * bool(given.revision)
+        return redacted(shlex.join(shown), secrets_in(given.command, given.env)) + at
     if isinstance(given, Recipe):
         return repr(given.engine)
     return f"the tape {given if isinstance(given, list) else os.fspath(given)}"
 
 
-def launch_jobs(sides: dict[str, Any], given: dict[str, Given], about: About, settings: Settings) -> Run:
-    comparison = ScriptComparison(given, settings)
+def launch_jobs(
+    sides: dict[str, Any], given: dict[str, Given], about: About, settings: Settings, quiet: bool = False
+) -> Run:
+    comparison = ScriptComparison(given, settings, quiet)
     investigator = ScriptInvestigator(sides, given, comparison.settings, comparison.footprint)
     return Run(comparison, about, settings.tolerance, investigator)
 
 
-def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str) -> Run:
+def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str, quiet: bool = False) -> Run:
     sides = dict(zip(SIDES, (reference, candidate)))
-    given = {side: _opened(each, side, settings) for side, each in sides.items()}
+    given = {side: opened(each, side, settings) for side, each in sides.items()}
     if settings.convert:
         raise RecipeError("`convert` needs two recipes. For scripts whose modules have other names, pass `names`.")
     if settings.names and all(isinstance(side, Tape) for side in given.values()):
         raise RecipeError("`names` renames a job's tensors as it runs, and both sides are tapes. Give one as a script.")
     recipes = [each for each in sides.values() if isinstance(each, Recipe)]
-    first, second = _title(reference), _title(candidate)
+    first, second = title_of(reference), title_of(candidate)
     otherwise = ", started in different ways" * (isinstance(reference, Script) and reference != candidate)
     title = f"{second} against {first}" if first != second else f"Two runs of {first}{otherwise}"
     labels = [label for r in recipes for label in stand_ins(r, place((r,), settings.device, gpu_count()).kind)]
     about = About(title=title, steps=settings.steps - settings.from_step, stand_ins=labels, code=code, drift=False)
-    return launch_jobs(sides, given, about.updated(command_differences(reference, candidate)), settings)
+    return launch_jobs(sides, given, about.updated(command_differences(reference, candidate)), settings, quiet)
 
 
 def start_tape(source: Any, folder: str | os.PathLike[str], overwrite: bool, settings: Settings) -> Run:

@@ -3,16 +3,21 @@
 import linecache
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from paritylab._core import Place
 from paritylab._views import located
 
 
-def _source(file: str) -> located.Source:
+def _source(file: str, text: str | None) -> located.Source:
     """A file's lines. They are read in the caller, since workers do not have the source of notebook cells."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell and shell.compile.format_code_name(file)
-    return located.Source(" ".join(cell) if cell else file, linecache.getlines(file))
+    linecache.checkcache(file)
+    lines = linecache.getlines(file) if text is None else [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
+    here = Path.cwd()
+    label = str(Path(file).relative_to(here)) if Path(file).is_relative_to(here) else file
+    return located.Source(" ".join(cell) if cell else label, lines)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -24,7 +29,9 @@ class Site(Place):
     @classmethod
     def at(cls, place: Place) -> "Site":
         lines = [*place.stack, *place.suspects, *filter(None, [place.counterpart])]
-        return cls(**vars(place), _sources={line.file: _source(line.file) for line in lines})
+        return cls(
+            **vars(place), _sources={line.file: _source(line.file, place.texts.get(line.file)) for line in lines}
+        )
 
     @property
     def code(self) -> str:

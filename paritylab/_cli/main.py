@@ -15,7 +15,7 @@ from paritylab._api.diffing import diff, parsed_names
 from paritylab._api.recording import add_recording_flags, flagged_options
 from paritylab._api.result import Result
 from paritylab._api.run import Run
-from paritylab._api.script_flags import add_check_flags, start_check
+from paritylab._api.script_flags import add_bisect_flags, add_check_flags, run_bisect, start_check
 from paritylab._cli import scripts
 from paritylab._cli.selfcheck.checks import all_checks
 from paritylab._cli.selfcheck.command import selfcheck
@@ -56,10 +56,14 @@ def follow_ups(result: Result, given: argparse.Namespace) -> Iterator[object]:
                 yield ParityError(f"--{flag}: {error}")
 
 
-def _add_output_flags(parser: argparse.ArgumentParser) -> None:
+def _add_report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="write the report")
     parser.add_argument("--markdown", metavar="FILE", help="write a summary for a bug report")
     parser.add_argument("--json", metavar="FILE", help="write a summary for a program")
+
+
+def _add_output_flags(parser: argparse.ArgumentParser) -> None:
+    _add_report_flags(parser)
     parser.add_argument("--save", metavar="FILE", help="save the result for paritylab.load")
 
 
@@ -80,6 +84,13 @@ def _parser() -> argparse.ArgumentParser:
     add_check_flags(checker)
     _add_output_flags(checker)
     add_follow_up_flags(checker)
+
+    statuses = (
+        "Exit status: 0 if the bad end is not bad, 1 if it is, 2 for an error, 3 if skipping left several suspects."
+    )
+    bisecting = command("bisect", "find the first commit with which training changed", epilog=statuses)
+    add_bisect_flags(bisecting)
+    _add_report_flags(bisecting)
 
     recorder = command("record", "record an unchanged script", usage="paritylab record [flags] FOLDER -- COMMAND...")
     add_recording_flags(recorder)
@@ -112,18 +123,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _write(*files: tuple[str | None, Callable[[str], object]]) -> None:
+    for path, write in files:
+        if path:
+            write(path)
+            print(f"Wrote {path}")
+
+
 def _deliver(result: Result, given: argparse.Namespace, finished: bool = True) -> int:
     speaks = os.environ.get("RANK", "0") == "0"  # under torchrun, every rank has the same result
     for shown in itertools.chain([repr(result)], follow_ups(result, given) if finished else ()):
         if speaks:
             print(shown, file=sys.stderr if isinstance(shown, ParityError) else sys.stdout, flush=True)
     if speaks:
-        paths = given.html, given.markdown, given.json, given.save
-        writers: list[Callable[[str], object]] = [result.to_html, result.to_markdown, result.to_json, result.save]
-        for path, write in zip(paths, writers):
-            if path:
-                write(path)
-                print(f"Wrote {path}")
+        _write((given.html, result.to_html), (given.markdown, result.to_markdown), (given.json, result.to_json))
+        _write((given.save, result.save))
     return CLEAN if result.ok else DIVERGED if result.first else INCONCLUSIVE
 
 
@@ -137,6 +151,16 @@ def _check(given: argparse.Namespace, rest: list[str]) -> int:
         raise RecipeError('Put each command in quotes, as in `paritylab check "python a.py" "python b.py"`.')
     with scripts.ending_like_an_interrupt():
         return _awaited(start_check(given), given)
+
+
+def _bisect(given: argparse.Namespace, rest: list[str]) -> int:
+    if rest:
+        raise RecipeError('Put the command in quotes, as in `paritylab bisect --good v1.0 "python train.py"`.')
+    with scripts.ending_like_an_interrupt():
+        found = run_bisect(given)
+    print(repr(found))
+    _write((given.html, found.to_html), (given.markdown, found.to_markdown), (given.json, found.to_json))
+    return CLEAN if not found.suspects else INCONCLUSIVE if found.index is None else DIVERGED
 
 
 def _awaited(run: Run, given: argparse.Namespace) -> int:
@@ -195,6 +219,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         given = _parser().parse_args(words[:split])
         commands = dict(compare=_compare, check=_check, record=_record, diff=_diff, selfcheck=_selfcheck, lab=_lab)
+        commands["bisect"] = _bisect
         return commands[given.command](given, words[split + 1 :])
     except (ParityError, OSError) as error:
         print(f"paritylab: {error}", file=sys.stderr)

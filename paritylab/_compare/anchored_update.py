@@ -9,7 +9,7 @@ from paritylab._compare.backend import Attributes, Backend
 from paritylab._compare.state import ComparisonState, StepContext, limits_where
 from paritylab._core import CARRIED, EPSILON, Key, Kind, listed
 from paritylab._diagnose.folding import Rule, Stage
-from paritylab._diagnose.state import setting_finding, state_order
+from paritylab._diagnose.state import state_order
 from paritylab._diagnose.update import UpdateDiagnosis, explain_clipping
 from paritylab._judge import Reason, Ruling, policy, state_floors
 from paritylab._judge.rules import state as rules
@@ -203,7 +203,7 @@ class UpdateComparator:
 
         def explain(new: list[Key]) -> Finding:
             if new[0] in context.settings:
-                return setting_finding(step, new[0], context.settings[new[0]], *self._settings)
+                return diagnosis.explain_setting(new[0], context.settings[new[0]], self._settings)
             if departed[new[0]] is rules.parted_replicas:
                 return diagnosis.explain_parted(new[0])
             return diagnosis.explain(new, self._zeros, self._settings)

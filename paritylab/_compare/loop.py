@@ -29,6 +29,7 @@ from paritylab._result import Finding, Log, StepRecord, StepRows, Tolerance, sma
 from paritylab._result.log import EXCESS
 from paritylab._result.verdict import decide
 
+_RATE_STEPS = 200
 _LISTED_STEPS = 8
 _IN_BACKWARD = (Kind.LOSS, *GRADIENTS, Kind.BUFFER)
 _IN_UPDATE = (Kind.OPTIMIZER, Kind.PARAMETER, Kind.BUFFER, Kind.TRACKED)
@@ -96,6 +97,8 @@ class ComparisonLoop:
         self._untrained = sampled(reference.state, Kind.PARAMETER) if fixed_levels else None
         self._first_step, self._steps, self.stopped = step, list[runs.StepFacts](), False
         self._final: Snapshot | None = None
+        self._rates: list[list[dict[str, Any]]] = []
+        """From step 0 on, the candidate's and the reference's learning rate of each parameter."""
         self._later: tuple[dict[str, bool], dict[str, bool]] = {}, {}
         """For the candidate and the reference, the parameters that were in neither start, and whether they train."""
         self._known = {key.name for start in (candidate, reference) for key in start.state.keys(Kind.PARAMETER)}
@@ -159,6 +162,8 @@ class ComparisonLoop:
         may_overflow = context.candidate.keys(*GRADIENTS) and (facts.may_overflow or expected.may_overflow)
         lacks_gradients = not (facts.skipped or may_overflow or state.over or state.rows.has_rows(*GRADIENTS))
         self._settings = facts.settings, expected.settings  # each optimizer's, by parameter
+        if step == len(self._rates) < _RATE_STEPS:
+            self._rates.append([{name: group.get("lr") for name, group in side.items()} for side in self._settings])
         trained = [key.name for key in (context.reference or context.candidate).keys(Kind.GRADIENT)]
         settings = differing_settings(*self._settings, trained)
         gaps = np.array(list(settings.values()))
@@ -242,7 +247,9 @@ class ComparisonLoop:
             steps = listed(skipped, most=_LISTED_STEPS)
             told = f"Gradients where the candidate skipped for fp16 overflow: step{'s' * (len(skipped) > 1)} {steps}."
             remarks.unchecked.insert(0, told)
-        record = StepRows().record(self._first_step + self.steps_done, {}, True, [])
+        self.state.findings.amend(self._with_scheduler_rate)
+        findings = list(map(self._with_both_names, self.state.findings.take_changed()))
+        record = StepRows().record(self._first_step + self.steps_done, {}, True, findings)
         record.remarks = remarks
         if self._untrained and self._final:
             final = sampled(self._final, Kind.PARAMETER)

@@ -1,11 +1,14 @@
 """The place in the code at which a finding arises."""
 
 import linecache
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Direction = Literal["forward", "backward", "update"]
-Part = Literal["module", "loss", "compiler", "communication", "hook", "loop", "optimizer", "start", "input", "unknown"]
+Part = Literal[
+    "module", "loss", "compiler", "communication", "hook", "loop", "optimizer", "start", "input", "edit", "unknown"
+]
 
 
 class Line(NamedTuple):
@@ -41,6 +44,8 @@ class Place:
     error: float = 0.0
     """The relative error of the value that this code hands on."""
     limit: float = 0.0
+    texts: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """The files that a job has run, by path. On a revision they are not those on the disk."""
 
     @property
     def file(self) -> str | None:

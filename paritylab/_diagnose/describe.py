@@ -23,6 +23,7 @@ def effects(keys: list[Key]) -> tuple[str, ...]:
 def plain_finding(step: int, key: Key, signature: Signature, error: float, limit: float, **more: Any) -> Finding:
     more |= {"signature": signature.pattern.value, "cause": signature.cause, "advice": signature.next_step}
     more |= {"ratio": signature.ratio, "other": signature.other, "error": float(error), "limit": float(limit)}
+    more |= {"known_cause": signature.known_cause}
     return Finding(step=step, detected_at=step, phase=key.kind.phase, tensor=key.label, **more)
 
 

@@ -98,6 +98,13 @@ class Findings:
         found = self._all[cause]
         return found.phase in _BEFORE_GRADIENTS or Pattern(found.signature) is Pattern.RECOMPUTED_DIFFERENTLY
 
+    def amend(self, describe: Callable[[Finding], Finding]) -> None:
+        """For what only later steps can tell about a finding."""
+        for index, finding in enumerate(self._all):
+            if (amended := describe(finding)) is not finding:
+                self._all[index] = amended
+                self._changed.add(index)
+
     def take_changed(self) -> list[Finding]:
         changed, self._changed = sorted(self._changed), set()
         return [self._all[index] for index in changed]

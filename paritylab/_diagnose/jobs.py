@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from paritylab._core import EPSILON, Key, Kind, listed
+from paritylab._diagnose import known_causes
 from paritylab._diagnose.backward import BackwardDiagnosis
 from paritylab._diagnose.describe import describe, input_finding, uneven_signature
 from paritylab._diagnose.dropout import TRAIN_AGAIN
@@ -75,6 +77,19 @@ def _newly_unequal(anchored: AnchoredPass) -> Departure | None:
     return Departure(*call, seen.ravel(), expected.ravel(), 0.0, True) if np.mean(seen != expected) > _MOST else None
 
 
+def _with_known_cause(found: Finding, anchored: AnchoredPass, job: JobNotes, evidence: Evidence) -> Finding:
+    key, sides = Key(Kind.GRADIENT, found.tensor), (anchored.candidate, anchored.reference)
+    signature = Signature(Pattern(found.signature), found.cause)
+    if anchored.terms.one_clips and anchored.terms.reference.clips:
+        signature = known_causes.clipping_skipped(signature, evidence, job.unclipped(), key.name)
+    if not signature.known_cause and anchored.origin:
+        settings = [side.facts.settings.get(key.name, {}) for side in sides]
+        weight = known_causes.weight_of(anchored.origin, key)
+        signature = known_causes.coupled_decay(key, evidence, weight, settings) or signature
+    told: Any = {"signature": signature.pattern.value, "cause": signature.cause, "advice": signature.advice}
+    return replace(found, known_cause=signature.known_cause, **told) if signature.known_cause else found
+
+
 def explain_pass(diagnosis: BackwardDiagnosis, departed: Mapping[Key, float], error: float, was_same: bool) -> Finding:
     """As `diagnosis.explain`, with a job's notes if there are any. `was_same`: the forward passes agreed until now."""
     anchored, job = diagnosis.anchored, diagnosis.anchored.job
@@ -87,12 +102,15 @@ def explain_pass(diagnosis: BackwardDiagnosis, departed: Mapping[Key, float], er
     found = diagnosis.in_forward(newly, departed) if newly else diagnosis.explain(departed, error)
     if told := _other_mode(found, job) or _split_batch_norm(anchored, job):
         return told
-    if found.signature != Pattern.UNKNOWN.value and not anchored.uneven_tokens:
-        return found
-    if anchored.uneven_tokens and found.phase != "forward":
+    if (uneven := anchored.uneven_tokens) and found.phase != "forward":
         key, limit = next(iter(departed.items()))
-        evidence = diagnosis.evidence(key, limit=limit)
-        return describe(anchored.step, key, evidence, uneven_signature(*anchored.uneven_tokens))
+        sides = job.headers[:: 1 if uneven[0] == "candidate" else -1]
+        signature = known_causes.mean_of_means(uneven_signature(*uneven), *sides, anchored.terms.compute)
+        return describe(anchored.step, key, diagnosis.evidence(key, limit=limit), signature)
+    if (key := Key(Kind.GRADIENT, found.tensor)) in departed and found.phase == key.kind.phase:
+        found = _with_known_cause(found, anchored, job, diagnosis.evidence(key, limit=departed[key]))
+    if found.signature != Pattern.UNKNOWN.value:
+        return found
     if job.other_streams and found.phase in ("forward", "loss"):
         cause = "The model draws random numbers, and the generator is in another state than the reference's."
         advice = Pattern.RANDOM_STREAM.advice

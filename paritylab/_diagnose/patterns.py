@@ -69,6 +69,7 @@ class Signature(NamedTuple):
     """If set, this advice replaces the pattern's own."""
     of_change: bool = False
     """The ratio is that of the change in this step, not of the value."""
+    known_cause: str = ""
 
     @property
     def next_step(self) -> str:

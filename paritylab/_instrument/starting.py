@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
+from paritylab._instrument.history.action import KeepHistory
 from paritylab._instrument.hooks import attach
 from paritylab._instrument.observer import Observer
 from paritylab._instrument.recorder import Recorder, RecordingOptions
@@ -53,6 +54,7 @@ def start_taping() -> Stopping:
         *(_batch_actions(job, writer, follower) if plan.batches else ()),
         Float8Casts(job),
         Probing(job, plan, plan.probe, files, traces) if plan.probe else None,
+        KeepHistory(job, plan, plan.probe) if plan.probe and plan.probe.history else None,
         PrecisionOverride(job, plan, follower) if follower and overrides_precision else None,
         writer,
         Perturbation(job, plan.twin, files, follower) if plan.twin and follower else None,

@@ -207,6 +207,7 @@ class SubStep:
             "tokens": [[weight.value / self.loss_scale.value, count.value] for weight, count in self.tokens],
             "backward_passes": self.backward_passes,
             "losses": len(self.losses),
+            "part_losses": [loss.value / self.loss_scale.value for loss in self.losses] if self.tokens else [],
             "loss_scale": self.loss_scale.value,
             "skipped": self.skipped or bool(self.found_inf.value),
             "clipped_while_scaled": self.scale_when_clipped.value != 1,

@@ -1,7 +1,8 @@
 """Ways to start a job."""
 
+import copy
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from paritylab._core import RecipeError
 from paritylab._core.memory import HUGE_PAGES
 from paritylab._core.secrets import redacted, secrets_in
 from paritylab._launch.recording import boot_variables, write_startup_file
+from paritylab._launch.revisions import Overlay, Revision, mark_as_new
 from paritylab._sandbox import launching
 from paritylab._sandbox.caches import shared_caches
 from paritylab._sandbox.spec import Sandbox
@@ -38,6 +40,9 @@ class Launcher(Protocol):
     secrets: Collection[str]
     """The secrets in the job's command and environment, which must be hidden if it prints them."""
 
+    def overlay(self, folder: Path) -> Overlay:
+        """The files that the job sees in place of the user's. They are written into `folder`."""
+
     def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
         """In the sandbox, with `variables` added to its environment and all its output sent to `output`."""
 
@@ -54,6 +59,24 @@ class Command:
         self.folder = Path(script.cwd or "").expanduser().resolve()
         if not self.folder.is_dir():
             raise RecipeError(redacted(f"The script's cwd, {script.cwd}, is not a folder.", self.secrets))
+        self.revision = Revision(self.folder, script.revision) if script.revision else None
+        self._edited: Mapping[str, str] = {}
+
+    def with_files(self, texts: Mapping[str, str]) -> "Command":
+        """The same job, which sees these texts at these paths."""
+        other = copy.copy(self)
+        other._edited = texts
+        return other
+
+    def overlay(self, folder: Path) -> Overlay:
+        found = self.revision.export(folder / "revision") if self.revision else {}
+        for number, (path, text) in enumerate(self._edited.items()):
+            folder.mkdir(exist_ok=True)
+            (edited := folder / str(number)).write_text(text, encoding="utf-8", errors="surrogateescape")
+            edited.chmod(0o700)
+            mark_as_new(edited, Path(path))
+            found[path] = str(edited)
+        return found
 
     def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
         variables = variables | boot_variables(self._environment)

@@ -14,6 +14,7 @@ from paritylab._core.secrets import redacted
 from paritylab._instrument.taping import plan as plans
 from paritylab._instrument.taping.plan import Plan
 from paritylab._launch.commands import Launcher
+from paritylab._launch.revisions import Overlay
 from paritylab._launch.workspace import Workspace
 from paritylab._sandbox import reports
 from paritylab._store.entries import index_name
@@ -47,6 +48,7 @@ class RunRecord:
         self.ended, self.failure = False, ""
         self.reports: list[dict[str, Any]] = []
         """What each rank has said after each sub-step."""
+        self.overlay: Overlay = {}
         self.skipped = 0
         """How many of the steps before `from_step` it has taken."""
         self.is_refused = False
@@ -87,12 +89,23 @@ class JobRun(RunRecord):
             variables = {plans.VARIABLE: str(written), "PARITYLAB_RECORD_STATUS": plan.status}
             variables |= _WITHOUT_DROPOUT if plan.without_dropout else {}
             variables |= _WITHOUT_TF32 if plan.upcast else {}
-            self._process = launcher.start(variables, child_end, self._files.sandbox)
+            self.overlay = launcher.overlay(self._status / "overlay")
+            overlay = [(seen, real) for seen, real in sorted(self.overlay.items())]
+            self._process = launcher.start(variables, child_end, self._files.sandbox._replace(overlay=overlay))
         except BaseException:
             self._close()
             raise
         finally:
             os.close(child_end)
+
+    def code_read(self) -> dict[str, str]:
+        """The user's code and configuration files that the job has read, with their texts as it saw them."""
+        found = {}
+        for message in self.said("code"):
+            with contextlib.suppress(OSError):  # the job may have written the file itself
+                seen, real = message["code"]
+                found[seen] = Path(real).read_text(encoding="utf-8", errors="surrogateescape")
+        return found
 
     @property
     def is_queued(self) -> bool:

@@ -93,14 +93,14 @@ class InLoop(Afterwards):
         if place := self._in_pass(writes, was_right):
             return place
         if not (own := [write for write in writes if write.stack]):
-            return self._place("unknown", f"The candidate does not write to {name} where the reference does.")
+            return self._place("unknown", f"No line of the candidate was seen to write to {name} in this step.")
         if self.key.kind is Kind.CLIPPED:
             return self._at("loop", "The gradients agree until they are clipped.", own[0], own)
-        stepped = [write for write in own if write.stage == "optimizer"]
-        write = own[0] if was_right or not stepped else stepped[-1]
-        cause = f"Both sides update from the same gradients. {name} is wrong after {write.operator}"
-        doubt = ", and was right before." if was_right else ", which may have been given a wrong value."
-        return self._at("optimizer" if write.stage == "optimizer" else "loop", cause + doubt, write, own)
+        if not was_right or len({write.stack[0] for write in own}) > 1:
+            cause = f"The lines marked ? write to {name}. Which of them is at fault, if any, could not be shown."
+            return self._place("unknown", cause, suspects=tuple(dict.fromkeys(write.stack[0] for write in own)))
+        cause = f"Both sides update from the same gradients. {name} is right before {own[0].operator}, and wrong after."
+        return self._at("optimizer" if own[0].stage == "optimizer" else "loop", cause, own[0], own)
 
 
 @dataclass

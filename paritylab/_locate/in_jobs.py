@@ -1,9 +1,9 @@
 """Running two jobs again as far as one step, to fetch a tensor or to find the code at fault."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -13,18 +13,22 @@ from paritylab._backends.jobs.backend import AnchoredTapes
 from paritylab._backends.jobs.pairing import Given, Pairing
 from paritylab._backends.jobs.taped import TapedSide
 from paritylab._backends.jobs.taped_snapshot import TapedSnapshot
-from paritylab._core import EPSILON, GRADIENTS, STATE, Key, Kind, ParityError, Place
+from paritylab._core import EPSILON, GRADIENTS, STATE, Key, Kind, Line, ParityError, Place
 from paritylab._core.upcast import Upcast
 from paritylab._instrument.taping.plan import Probe
 from paritylab._instrument.tracing import job_passes
 from paritylab._instrument.tracing.job_passes import JobPass
 from paritylab._instrument.tracing.trace import total
+from paritylab._judge.rules.inputs import same_split
 from paritylab._launch.job import Answered
 from paritylab._launch.job_runner import JobRunner
+from paritylab._launch.processes import JobRun
 from paritylab._launch.settings import Settings
 from paritylab._locate.afterwards import InLoop
 from paritylab._locate.capture import Capture, Capturer, outputs_of, whole_state
 from paritylab._locate.departures import Pair
+from paritylab._locate.edits import Files
+from paritylab._locate.in_history import InHistory
 from paritylab._locate.passes import Gradient, place_in_passes
 from paritylab._result import Finding
 from paritylab._store.tape import Tape
@@ -35,6 +39,16 @@ _OTHER_ROWS = (
     "The candidate's passes do not add up to the reference's rows, so its modules cannot be given the same inputs. "
     "Let the reference take the batch whole, or split as the candidate does, with the same padding."
 )
+
+
+class Traced(NamedTuple):
+    in_history: Place | None
+    in_writes: Place | None
+    """What the writes to the tensor show. These are seen inside libraries too, and have an operator."""
+    shared: set[Line]
+    """The candidate's lines that the reference runs too."""
+    files: Mapping[str, Files]
+    """By side."""
 
 
 class Rerun(JobRunner):
@@ -120,8 +134,16 @@ class Rerun(JobRunner):
         # A tape holds only a sketch of the optimizer's state.
         return InLoop(finding, self._key, histories, self._key.kind is not Kind.OPTIMIZER, wrapped)
 
-    def in_update(self, finding: Finding) -> Place:
-        return self._afterwards(finding).in_update(self._compared().reference)
+    def in_history(self, finding: Finding, other_commands: bool) -> Traced:
+        sides, probe = (self._candidate, self._reference), self._probe
+        other_split = not same_split(*(side.headers for side in sides))
+        secrets = frozenset(secret for each in self._given.values() for secret in getattr(each, "secrets", ()))
+        facts = probe.at_start, bool(self._pair.resumed), other_split, probe.unit, other_commands, secrets
+        history = InHistory(finding, self._key, *facts)
+        place = history.place(*(job_passes.saved(side.tape.folders[0], "history-*") for side in sides))
+        written = self._afterwards(finding).in_update(self._compared().reference) if probe.writes else None
+        files = {run.label: run.code_read() for run in self.runs if isinstance(run, JobRun)}
+        return Traced(place, written, history.shared, files)
 
     def _twins(self) -> dict[tuple[int, int, int], JobPass]:
         following, probe, reference = self._pair.following, self._probe, self._given["reference"]

@@ -109,6 +109,8 @@ class JobNotes:
     random_advice: str
     """Set if the sides could not draw the same random numbers from the start, so that no error proves a fault."""
     one_substep: bool
+    unclipped: Callable[[], Snapshot]
+    """The reference's gradients before clipping."""
 
 
 @dataclass(kw_only=True)

@@ -136,6 +136,10 @@ class Snapshot(Shared):
     def is_sharded(self, key: Key) -> bool:
         return not all(holding.region.whole for holding in self.layout[key])
 
+    def regions(self, key: Key) -> list[tuple[int, Region]]:
+        """The ranks that hold it, each with its part."""
+        return [(holding.rank, holding.region) for holding in self.layout[key]]
+
     def is_sketch(self, key: Key) -> bool:
         """Whether a tape holds only a sketch of it."""
         return False

@@ -10,12 +10,13 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from paritylab._api import flags
+from paritylab._api.bisection import Bisection
 from paritylab._api.code_generation import user_names
 from paritylab._api.comparison import check_recipes, launch
 from paritylab._api.recording import add_recording_flags, record_flags
 from paritylab._api.result import Result, write_report
 from paritylab._api.run import latest_result
-from paritylab._api.script_flags import add_check_flags, start_check
+from paritylab._api.script_flags import add_bisect_flags, add_check_flags, run_bisect, start_check
 from paritylab._api.sweeping import Sweep, run_sweep
 from paritylab._core import ParityError, RecipeError, RunError, counted
 from paritylab._notebook.entry import lab
@@ -101,9 +102,9 @@ def _report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--title")
 
 
-def _result(name: str | None) -> Result | Sweep:
+def _result(name: str | None) -> Result | Sweep | Bisection:
     found = latest_result() if name is None else user_names().get(name)
-    if not isinstance(found, Result | Sweep):
+    if not isinstance(found, Result | Sweep | Bisection):
         problem = "There is no result yet" if name is None else f"{name!r} is not a result in this notebook"
         raise RecipeError(f"{problem}. Run %parity_compare or the lab first.")
     return found
@@ -111,7 +112,8 @@ def _result(name: str | None) -> Result | Sweep:
 
 def _one_result(name: str | None) -> Result | Sweep:
     """The result that a magic works on. For a sweep it is that of the first cell that diverged."""
-    found = _result(name)
+    if isinstance(found := _result(name), Bisection):
+        return found.result
     for cell in found.cells if isinstance(found, Sweep) else ():
         if cell.result and cell.result.first:
             print(f"{found.summary}. The first that diverged is {cell.label}.")
@@ -151,6 +153,12 @@ class ParityMagics(Magics):
     def parity_check(self, given: argparse.Namespace) -> Result:
         """Run two unchanged scripts, judge each step, and return the result."""
         return start_check(given, user_names()).wait(progress=True)
+
+    @line_magic
+    @_magic(add_bisect_flags)
+    def parity_bisect(self, given: argparse.Namespace) -> Bisection:
+        """Find the first commit, or the first of several commands, with which training changed."""
+        return run_bisect(given, user_names())
 
     @line_magic
     @_magic(_sweep_flags)

@@ -47,6 +47,8 @@ class Finding:
     detected_at: int
     """The step at which the evidence sufficed."""
     cause: str = ""
+    known_cause: str = ""
+    """A well-known mistake, such as "clipping skipped", if applying it to the reference gave the candidate's values."""
     advice: str = ""
     module: str | None = None
     """The module whose output departs although its inputs agree. For other faults, see `result.locate()`."""

@@ -20,6 +20,10 @@ from .view import CannotKeepPrivate, Place, View
 _OWN_WRITES = re.compile(r"__pycache__|/paritylab\.pth$")
 """What the caller itself writes during a check."""
 _TORCH = re.compile(r"/torch/_C\.[^/]*\.so$")
+_CODE = re.compile(r"(.*/)__pycache__/([^/.]+)\.[^/]+\.pyc|.*\.(py|sh|ya?ml|json|toml|cfg|ini|gin)")
+_OURS = re.escape(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+_LIBRARY = re.compile(rf"-packages/|/lib/python\d|^{_OURS}/")
+_MOST_CODE, _LARGEST_CODE = 500, 1 << 20
 _IN_ACCESS, _IN_MODIFY, _IN_ONESHOT = 1, 2, 1 << 31
 
 
@@ -29,6 +33,7 @@ class Readers:
         self._view, self._threads, self._ranks, self._sandbox = view, threads, ranks, sandbox
         self._read: dict[str, int] = {}
         """The real path of each file that the job has opened for reading, with the time of its last change."""
+        self._code_files, self._has_read_overlay = 0, False
         self._inotify = -1
         self._originals: dict[int, tuple[int, str]] = {}
         """For the inotify watch on a private copy: the watch on its original, and its seen path."""
@@ -48,8 +53,23 @@ class Readers:
             self._read[place.real] = changed
             # An earlier run of the same check may have filled a cache.
             is_new = changed > self._sandbox.since and not self._view.is_cached(place.seen)
-            if is_new and not _OWN_WRITES.search(place.real):
+            is_overlaid = place.real.startswith(f"{self._sandbox.folder}/")
+            if is_new and not is_overlaid and not _OWN_WRITES.search(place.real):
                 self._sandbox.report(changed=(place.real, changed))
+            if is_overlaid and not self._has_read_overlay:
+                self._has_read_overlay = True
+                self._sandbox.report(read_overlay=True)
+            self._note_code(thread, place)
+
+    def _note_code(self, thread: int, place: Place) -> None:
+        """`locate()` looks for edits in these files. Python opens only the .pyc of a module that it has compiled."""
+        if not (found := _CODE.fullmatch(place.seen)) or _LIBRARY.search(place.seen) or self._code_files >= _MOST_CODE:
+            return
+        with contextlib.suppress(OSError):
+            source = self._view.resolve(thread, "/", f"{found[1]}{found[2]}.py", True) if found[1] else place
+            if source.status and source.status.st_size < _LARGEST_CODE:
+                self._code_files += 1
+                self._sandbox.report(code=(source.seen, source.real))
 
     def replaced(self, place: Place, copy: str) -> None:
         """Call it when a private copy has taken the file's place, and is about to be written to.

@@ -1,6 +1,7 @@
 """What a supervisor is told."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import reports
@@ -25,6 +26,8 @@ class Sandbox(NamedTuple):
     """The id of the process that waits for the job, or 0 if that may be on another host."""
     startup: str = ""
     """A `.pth` file that shows in every site-packages folder, so that each Python runs it as it starts."""
+    overlay: Sequence[tuple[str, str | None]] = ()
+    """Paths, each with the file or folder that the job sees there, or with None for nothing."""
 
     def host_root(self, host: str = reports.HOST) -> str:
         return f"{self.root}-on-{host}"

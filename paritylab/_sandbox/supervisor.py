@@ -56,7 +56,8 @@ def _view_of(sandbox: Sandbox) -> View:
     roots = {folder: sandbox.host_root() if is_local else sandbox.root for folder, is_local in local.items()}
     roots |= {SHARED_MEMORY: sandbox.memory or sandbox.host_root()}
     journals = (f"{root}-journal" for root in (sandbox.memory or sandbox.host_root(), sandbox.root))
-    return View(roots, sandbox.root, sandbox.shared, sandbox.caches, sandbox.hidden, sandbox.startup, *journals)
+    overlay = [*((path, None) for path in sandbox.hidden), *sandbox.overlay]
+    return View(roots, sandbox.root, sandbox.shared, sandbox.caches, overlay, sandbox.startup, *journals)
 
 
 class _Supervisor:

@@ -48,6 +48,14 @@ class Tree:
             node = node.children.setdefault(name, Node(None if node.source is None else f"{node.source}/{name}"))
         return node
 
+    def show(self, seen: str, real: str | None) -> None:
+        """Before the job starts: put another file or folder, or nothing, in the place of the user's."""
+        node, names = self.find(seen)
+        if real or (node.source is not None and not (names and node.source in self.moved)):
+            self._put(seen, Node(real))
+        if real:
+            self.moved[real] = seen
+
     def was_added(self, seen: str) -> bool:
         while seen and seen not in self._added:
             seen = seen.rpartition("/")[0]

@@ -78,7 +78,7 @@ class View:
         shared_root: str,
         shared: Iterable[str],
         caches: Iterable[str],
-        hidden: Iterable[str],
+        overlay: Iterable[tuple[str, str | None]],
         startup: str,
         *journals: str,
     ) -> None:
@@ -89,7 +89,7 @@ class View:
             shared_root: The one among them whose files all hosts see.
             shared: Folders that the job really writes to, such as that of its tape.
             caches: Regular expressions for the paths at which the job really adds new files.
-            hidden: Paths that the job does not see.
+            overlay: Paths, each with the file or folder that the job sees there, or with None for nothing.
             startup: A file that it sees in every folder of installed packages.
             journals: The paths of this host's journal, and of that of all hosts.
         """
@@ -104,8 +104,8 @@ class View:
         """By device and inode, the private copy of each file that has several names."""
         self._folders: dict[tuple[str, str], Place] = {}
         """Folders that were resolved since the last change. Most calls are reads within a few folders."""
-        for path in hidden:
-            self._tree.apply([REPLACE, path])
+        for seen, real in overlay:
+            self._tree.show(seen, real)
 
     # Sharing it with other supervisors
 

@@ -40,6 +40,10 @@ def render(macro: str, *arguments: Any) -> str:
 def headline(place: Place) -> str:
     if place.part == "unknown":
         return f"No code could be shown to be at fault at step {place.step}."
+    if not place.stack and place.counterpart and not place.suspects and place.part != "module":
+        return "The candidate leaves out a line of the reference."
+    if place.part == "edit":
+        return "The fault is in an edited line." if place.stack else "The fault is among some edited lines."
     module = f"{place.module} ({place.module_class})" if place.module_class else place.module
     where = _PARTS.get(place.part) or module or "the model"
     if place.part == "compiler" and not place.direction:
@@ -50,28 +54,35 @@ def headline(place: Place) -> str:
 
 
 def _named(line: Line, sources: Mapping[str, Source]) -> str:
-    return f"{sources[line.file].label}, line {line.number}, in {line.function}"
+    function = f", in {line.function}" * (line.function not in ("", "<module>"))
+    return f"{sources[line.file].label}, line {line.number}{function}"
+
+
+def _shown(place: Place) -> tuple[Line, ...]:
+    """The line whose surroundings are listed, if there is any."""
+    return (*place.stack, *place.suspects)[:1]
 
 
 def _excerpt(place: Place, sources: Mapping[str, Source]) -> list[Row]:
-    if not place.stack or not (lines := sources[(own := place.stack[0]).file].lines):
+    if not _shown(place) or not (lines := sources[(own := _shown(place)[0]).file].lines):
         return []
     near = [at.number for at in place.suspects if at.file == own.file and abs(at.number - own.number) <= _FARTHEST]
     first, last = max(min([own.number - _CONTEXT, *near]), 1), min(max([own.number + _CONTEXT, *near]), len(lines))
     texts = textwrap.dedent("".join(lines[first - 1 : last])).splitlines()
-    mark = lambda number: ">" if number == own.number else "?" if number in near else " "
+    mark = lambda number: ">" if number == place.line else "?" if number in near else " "
     return [Row(number, mark(number), text) for number, text in enumerate(texts, first)]
 
 
 def _remarks(place: Place, sources: Mapping[str, Source], shown: list[Row]) -> list[str]:
     marked = {row.number for row in shown if row.mark == "?"}
-    far = [line for line in place.suspects if line.file != place.file or line.number not in marked]
+    far = [line for line in place.suspects if line.file != _shown(place)[0].file or line.number not in marked]
     remarks = ["Lines marked ? could not be cleared."] * bool(marked)
     remarks += [f"Not cleared either: {'; '.join(_named(line, sources) for line in far[:4])}."] * bool(far)
     if (counterpart := place.counterpart) is not None:
         text = "".join(sources[counterpart.file].lines[counterpart.number - 1 : counterpart.number]).strip()
         remarks.append(
-            f"In its place the reference runs {_named(counterpart, sources)}" + (f": {text}" if text else ".")
+            f"{'In its place the' if _shown(place) else 'The'} reference runs {_named(counterpart, sources)}"
+            + (f": {text}" if text else ".")
         )
     remarks += [f"Called from {_named(line, sources)}." for line in place.stack[1:2]]
     return remarks + [f"These depart on their own too: {listed(place.others)}."] * bool(place.others)
@@ -81,11 +92,11 @@ def as_text(place: Place, sources: Mapping[str, Source]) -> str:
     rows = _excerpt(place, sources)
     wrapper = textwrap.TextWrapper(110, "  ", "    ", break_long_words=False, break_on_hyphens=False)
     fill = wrapper.fill
-    lines = [headline(place), fill(place.cause), *(f"  {_named(line, sources)}" for line in place.stack[:1])]
+    lines = [headline(place), fill(place.cause), *(f"  {_named(line, sources)}" for line in _shown(place))]
     lines += [f"  {row.mark} {row.number:>4}  {row.text}".rstrip() for row in rows]
     return "\n".join([*lines, *map(fill, _remarks(place, sources, rows))])
 
 
 def as_html(place: Place, sources: Mapping[str, Source]) -> str:
-    rows, where = _excerpt(place, sources), _named(place.stack[0], sources) if place.stack else ""
+    rows, where = _excerpt(place, sources), "".join(_named(line, sources) for line in _shown(place))
     return render("site", place, headline(place), where, rows, _remarks(place, sources, rows))

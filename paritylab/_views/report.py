@@ -78,8 +78,8 @@ def _first_in_detail(result: Outcome) -> Markup:
     return tensor_detail(result, key, first.step, history)
 
 
-def page(result: Outcome, title: str | None, site: str = "") -> str:
-    """`site` is the markup of the code at fault."""
+def page(result: Outcome, title: str | None, site: str = "", bisection: Any = None) -> str:
+    """`site` is the markup of the code at fault. A `bisection` is the search that has led to this result."""
     main, fixed = default_view(result), result._judged.fixed is not None
     views = [View(phase, value) for phase in phases_of(result) for value in values_of(result)]
     return (
@@ -88,6 +88,7 @@ def page(result: Outcome, title: str | None, site: str = "") -> str:
         .render(
             result=result,
             site=Markup(site),
+            bisection=bisection,
             title=title or result._about.title,
             code=result._about.code,
             drift=result._about.drift,

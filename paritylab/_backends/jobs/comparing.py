@@ -30,13 +30,15 @@ class _OutOfRuns(Exception):
 class ScriptComparison(JobRunner):
     limits_runs = may_upcast = True
 
-    def __init__(self, given: dict[str, Given], settings: Settings) -> None:
+    def __init__(self, given: dict[str, Given], settings: Settings, quiet: bool = False) -> None:
+        """A `quiet` one is one of many, and does not announce its runs."""
         super().__init__(settings)
+        self._quiet = quiet
         self._given, self.footprint = given, Footprint()
 
     def _announcement(self) -> str:
         jobs = [side for side in SIDES if not isinstance(self._given[side], Tape)]
-        if not jobs:
+        if not jobs or self._quiet:
             return ""
         least = len(jobs) + self.settings.drift
         upcast = f"{len(jobs)} more upcast to fp32 if they use half precision, " * self.settings.upcast
@@ -90,6 +92,16 @@ class ScriptComparison(JobRunner):
             runs.upcast_if_needed()
         return failure
 
+    def _unread_revisions(self) -> list[str]:
+        """A package that was installed without --editable runs the same code on every revision."""
+        first = {run.label: run for run in reversed(self.runs) if run.overlay and not run.said("read_overlay")}
+        return [
+            f"The {side} opened none of the files in which its revision differs from the checkout. If it should have, "
+            "check that it imports your code from the checkout, as after `pip install -e .`."
+            for side, run in first.items()
+            if side in SIDES and any(run.overlay.values())
+        ]
+
     def _compare(self) -> None:
         closing, failure = StepRows().record(0, {}, True, []), ""
         try:
@@ -105,6 +117,7 @@ class ScriptComparison(JobRunner):
             for run in self.runs:
                 self.footprint.add([] if run.plan.upcast else run.reports)
         self.end_job()
+        closing.remarks.notes += self._unread_revisions()
         counts = ", ".join(f"{side} {count}" for side, count in self.counts.items())
         self.emit(Ready({"environment": {"runs": counts or "none"}}))
         if failure:

@@ -15,6 +15,7 @@ from paritylab._core import World, coarsest
 from paritylab._core.secrets import secrets_in
 from paritylab._launch.commands import Command, Process
 from paritylab._launch.job import Job
+from paritylab._launch.revisions import Overlay
 from paritylab._launch.worker import configured, join_group
 from paritylab._sandbox.spec import Sandbox
 from paritylab.recipe import Recipe
@@ -28,6 +29,9 @@ class RecipeCommand:
         self._job, self.folder = job, Path(job.directory)
         self.secrets: Collection[str] = secrets_in((), job.environment)
         self.declared = coarsest("fp32", recipe.precision, recipe.engine.reduce_format)
+
+    def overlay(self, folder: Path) -> Overlay:
+        return {}
 
     def start(self, variables: dict[str, str], output: int, sandbox: Sandbox) -> Process:
         file = Path(variables["PARITYLAB_RECORD_STATUS"], "job.pickle")

@@ -97,6 +97,9 @@ class TapedSnapshot(Snapshot):
     def dtype(self, key: Key) -> torch.dtype:
         return self.entries[key][0].dtype
 
+    def regions(self, key: Key) -> list[tuple[int, Region]]:
+        return [(entry.rank, entry.region) for entry in self.entries[key]]
+
     def is_sharded(self, key: Key) -> bool:
         return not all(entry.region.whole for entry in self.entries[key])
 

@@ -37,6 +37,10 @@ class Probe:
     """The kind, name and entry of the tensor whose departure the rerun looks into."""
     writes: bool = False
     """Whether to note which lines write to that tensor."""
+    history: bool = False
+    """Whether to note each statement of the user's code, from the job's start on."""
+    at_start: bool = False
+    """The tensor was already wrong as the run began, or as it resumed."""
     traces: bool = False
     replays: bool = False
     """Operators are traced too, and a follower's modules get the leader's inputs and incoming gradients."""

@@ -149,7 +149,12 @@ class Probing(Action):
         return None if self._gradient_is_final else "optimizer" if self._job.substep.updating else "loop"
 
     def gradients(self, shards: Shards, scale: Later, final: bool) -> None:
-        if self._writes and final and self._key.kind in GRADIENTS and not self._gradient_is_final:
+        if (
+            self._writes
+            and (final or self._key.kind is Kind.GRADIENT)
+            and self._key.kind in GRADIENTS
+            and not self._gradient_is_final
+        ):
             self._writes.look()
             self._gradient_is_final = any(key.name == self._key.name for key in shards)
 

@@ -1,0 +1,116 @@
+"""Two jobs' histories side by side: which events correspond, and which of their values differ."""
+
+import ast
+import contextlib
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from paritylab._instrument.history.events import COMPARED, Event, Leaves, Numbers
+from paritylab._instrument.tracing.distances import gap, size
+
+
+class Side:
+    """One rank's events up to the one at which the subject was compared."""
+
+    other: "Side"
+
+    def __init__(self, label: str, events: list[Event]) -> None:
+        self.label, self.events = label, events
+        self.texts = {event.text for event in events}
+        counts = Counter[tuple[int, str]]()
+        self._keys: list[tuple[int, str, int]] = []
+        for event in events:
+            self._keys.append((event.step, event.text, counts[event.step, event.text]))
+            counts[event.step, event.text] += 1
+        self._by_key = dict(zip(self._keys, events))
+        self._before_start = {event.text: event for event in events if event.step < 0}
+
+    def at(self, index: int | None) -> Event | None:
+        return None if index is None or index >= len(self.events) else self.events[index]
+
+    def counterpart(self, event: Event | None) -> Event | None:
+        """The other side's run of the same statement, in the same step and after as many earlier runs of it."""
+        if event is None:
+            return None
+        found = self.other._by_key.get(key := self._keys[event.index])
+        # A resumed job sets itself up in its first step, and the job that it is compared with long before.
+        return found or (self.other._before_start.get(event.text) if key[0] == key[2] == 0 else None)
+
+    @functools.cached_property
+    def _named(self) -> dict[tuple[int, str], list[Leaves]]:
+        found = defaultdict(list)
+        for event in self.events:
+            for name, leaves in (*((n, read.leaves) for n, read in event.reads.items()), *event.writes.items()):
+                found[event.step, name].append(leaves)
+        return found
+
+    def values_of(self, step: int, name: str, path: str) -> list[Any]:
+        """What it had under this name during a step."""
+        return [leaves[path] for leaves in self._named.get((step, name), ()) if path in leaves]
+
+    @functools.cached_property
+    def tensors(self) -> dict[int, set[Numbers]]:
+        """All of its tensors, by their number of elements."""
+        found = defaultdict(set)
+        for leaves in (leaves for each in self._named.values() for leaves in each):
+            for value in leaves.values():
+                if isinstance(value, Numbers):
+                    found[math.prod(value.shape)].add(value)
+        return found
+
+    @functools.cached_property
+    def rows(self) -> set[int]:
+        return {row for alike in self.tensors.values() for value in alike for row in value.rows}
+
+    def in_same_call(self, event: Event) -> Iterator[Event]:
+        """The events before it in the same call of its function, the latest first."""
+        while earlier := self.at(event.previous):
+            yield (event := earlier)
+
+    def spelling_out(self, name: str, value: Any) -> list[Event]:
+        """The lines that only this side runs, and that have both this name and this value in them."""
+        own = {event.text: event for event in self.events if event.text not in self.other.texts}
+        words = lambda text: text.replace("-", "_")
+        return [event for text, event in own.items() if name in words(text) and repr(value) in _literals(text)]
+
+
+def _literals(text: str) -> set[str]:
+    for source in (text, f"{text} pass"):  # the header of a compound statement needs a body
+        with contextlib.suppress(SyntaxError):
+            return {repr(node.value) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+    return set()
+
+
+def marks(events: list[Event]) -> list[Event]:
+    return [event for event in events if event.text == COMPARED]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def distance(seen: Any, expected: Any) -> float:
+    """Relative to the larger of the two. It is infinite for values that can only be equal or not."""
+    if seen == expected:
+        return 0.0
+    if _is_number(seen) and _is_number(expected) and float in (type(seen), type(expected)):
+        return abs(seen - expected) / max(abs(seen), abs(expected))
+    tensors = [each for each in (seen, expected) if isinstance(each, Numbers) and each.sketch is not None]
+    if len(tensors) == 1 and tensors[0].region and None in (seen, expected):  # a gradient of zeros is as good as none
+        return float(np.any(tensors[0].sketch))
+    if len(tensors) < 2 or math.prod(seen.shape) != math.prod(expected.shape):
+        return math.inf
+    actual, wanted = (torch.from_numpy(each.sketch) for each in (seen, expected))
+    if seen.region and expected.region and seen.region != expected.region:
+        if seen.region.whole == expected.region.whole:
+            return math.inf
+        actual, wanted = expected.region.of(actual), seen.region.of(wanted)
+    if actual.numel() != wanted.numel():
+        return math.inf
+    return gap(actual, wanted) / (max(size(actual), size(wanted)) or 1)

@@ -1,0 +1,225 @@
+"""From the trail of a wrong value to a place. A line is named only if the histories show that it made the value."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from paritylab._core import GRADIENTS, Key, Kind, Line, Place
+from paritylab._core.secrets import redacted
+from paritylab._core.site import Direction, Part
+from paritylab._instrument.history.events import COMPARED, SUBJECT, Event, History, Numbers
+from paritylab._locate.histories import Side, distance, marks
+from paritylab._locate.origins import Difference, Follower, Stop, Trail
+from paritylab._result import Finding, place_named
+
+_AGREES = 0.2
+"""A version of the subject is right if it has at most this share of the final error."""
+_PER_BATCH = (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT)
+_PARTS: dict[Kind, Part] = {Kind.INPUT: "input", Kind.OUTPUT: "loss", Kind.LOSS: "loss"}
+_PARTS |= {Kind.SETTING: "optimizer", Kind.OPTIMIZER: "optimizer"}
+_MOST_SUSPECTS = 8
+
+
+def _gap(seen: Event, expected: Event) -> float:
+    actual, wanted = seen.reads[SUBJECT].leaves, expected.reads[SUBJECT].leaves
+    return max((distance(actual.get(path), wanted.get(path)) for path in actual | wanted), default=0.0)
+
+
+def _compared(candidate: History, reference: History, least: float) -> tuple[Event, Event, float] | None:
+    """The first time that the subject differed when it was compared, or failing that the last time, with the gap."""
+    seen, expected = marks(candidate.events), marks(reference.events)
+    if not seen or not expected or not seen[-1].reads[SUBJECT].leaves:
+        return None
+    pairs = zip(seen, expected) if len(seen) == len(expected) else [(seen[0], expected[0]), (seen[-1], expected[-1])]
+    gaps = [(*pair, _gap(*pair)) for pair in pairs]
+    return next((each for each in gaps if not each[2] <= least), gaps[-1])
+
+
+@dataclass
+class InHistory:
+    finding: Finding
+    key: Key
+    at_start: bool
+    resumed: bool
+    other_split: bool
+    unit: float
+    """The rounding unit of the run."""
+    other_commands: bool
+    """Whether the sides were given other flags or variables."""
+    secrets: frozenset[str] = frozenset()
+
+    def place(self, candidates: list[History], references: list[History]) -> Place | None:
+        """None if the histories show nothing. Afterwards, `shared` has the lines that the reference runs too."""
+        self.shared: set[Line] = set()
+        tolerance = max(min(self.finding.error / 100, 1e-4), 16 * self.unit if self.unit < 1e-5 else self.unit)
+        least = min(tolerance, _AGREES * self.finding.error)
+        pairs = [(own, references[own.rank % len(references)]) for own in candidates if references]
+        found = [(pair, roots) for pair in pairs if (roots := _compared(*pair, least))]
+        if not found:
+            return None
+        (candidate, reference), (seen, expected, gap) = max(found, key=lambda each: each[1][2])
+        self._own = own = Side("candidate", candidate.events[: seen.index + 1])
+        own.other = other = Side("reference", reference.events[: expected.index + 1])
+        other.other = own
+        self.shared = {event.line for event in own.events if event.text in other.texts}
+        self._split = self.other_split and self.key.kind in _PER_BATCH
+        is_state = self.key.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.SETTING)
+        of_subject = _AGREES * min(gap, 1) if is_state else least
+        follower = Follower(tolerance, of_subject, self._split, self.resumed)
+        start = follower.differences(own, seen, expected)
+        if self._split and not is_state:
+            start = [each for each in start if each.seen.learned or not other.rows.issuperset(each.seen.rows)]
+            start = [each._replace(name="", other_origin=None) for each in start]
+        if not start and self.key.kind is Kind.SETTING:  # the same values, but for other parameters
+            origin = next(iter(seen.reads[SUBJECT].origins.values()))
+            start = [Difference(own, seen, SUBJECT, "", None, None, origin)]
+        return self._of_trail(follower.follow(start)) if start else None
+
+    # Words
+
+    def _name(self, difference: Difference) -> str:
+        if difference.name in (SUBJECT, ""):
+            kind = self.key.kind
+            return "the loss" if kind is Kind.OUTPUT else place_named(*self.key.shown)
+        name = difference.name + difference.path
+        return name if name.endswith(" generator") else f"`{name}`"
+
+    def _values(self, difference: Difference) -> str:
+        seen, expected = (difference.seen, difference.expected)[:: 1 if difference.side is self._own else -1]
+        if isinstance(seen, Numbers) and isinstance(expected, Numbers):
+            if seen.shape != expected.shape and not self._split:
+                return f" (of shape {list(seen.shape)}, against {list(expected.shape)} in the reference)"
+            return f" (off by {off:.3g})" if (off := distance(seen, expected)) < math.inf else ""
+        if not difference.is_shown or isinstance(seen, Numbers) or isinstance(expected, Numbers):
+            return ""
+        shown = (f"{each:.7g}" if type(each) is float else repr(each)[:80] for each in (seen, expected))
+        return redacted(" ({}, against {} in the reference)".format(*shown), self.secrets)
+
+    def _wrong(self, difference: Difference) -> str:
+        return self._name(difference) + self._values(difference)
+
+    def _place(self, cause: str, event: Event | None = None, suspects: Any = (), **more: Any) -> Place:
+        kind, finding, stack = self.key.kind, self.finding, list[Line]()
+        part: Part = "start" if self.at_start else _PARTS.get(kind, "loop")
+        direction: Direction | None = "backward" if kind is Kind.GRADIENT else "update"
+        direction = None if part in ("start", "input") else "forward" if part == "loss" else direction
+        if event and event.in_model:
+            part, direction = "module", "forward"
+        while event:
+            stack.append(event.line)
+            event = self._own.at(event.caller) if event.line.function != "<module>" else None
+        lines = dict.fromkeys(each.line for each in suspects if each.line not in stack[:1])
+        part = part if stack or more or part in ("start", "input") else "unknown"
+        more |= {"stack": tuple(stack), "suspects": tuple(lines)[:_MOST_SUSPECTS]}
+        more |= {"error": finding.error, "limit": finding.limit}
+        return Place(step=finding.step, part=part, direction=direction, cause=cause, **more)
+
+    # The kinds of trail
+
+    def _in_its_place(self, side: Side, event: Event) -> Event | None:
+        """The other side's own statement at the same point, if there is just one that has to do with this one."""
+        other = side.other
+        anchor = next(filter(None, map(side.counterpart, side.in_same_call(event))), None)
+        caller = side.counterpart(side.at(event.caller))
+        if anchor is None and caller is None:
+            return None
+        found, previous = [], anchor.index if anchor else None
+        for each in other.events[(anchor or caller).index + 1 :]:  # type: ignore[union-attr]
+            if each.previous == previous and each.text != COMPARED and (anchor or each.caller == caller.index):  # type: ignore[union-attr]
+                if other.counterpart(each):
+                    break
+                found.append(each)
+                previous = each.index
+        related = [each for each in found if _names(each) & _names(event) and each.text not in side.texts]
+        return related[0] if len({each.line for each in related}) == 1 else None
+
+    def _of_own(self, stops: list[Stop]) -> Place:
+        stops = sorted(stops, key=lambda stop: stop.event.index)  # type: ignore[union-attr]
+        events = [stop.event for stop in stops if stop.event]
+        shown = [stop for stop in stops if stop.gave.is_shown]
+        is_unclear = self._split and len({event.line for event in events}) > 1 and shown[:1] != stops[:1]
+        if not shown or shown[0].gave.is_doubtful or is_unclear:
+            cause = f"The wrong value, {self._wrong(stops[-1].gave)}, comes from lines that only the candidate runs."
+            return self._place(f"{cause} Which of them is at fault could not be shown.", None, events)
+        event, gave = shown[0]
+        assert event is not None
+        earlier = [each for each in events if each.index < event.index]
+        if event.text in self._own.other.texts:
+            cause = f"The reference does not run this line at this point. Running it changes {self._wrong(gave)}."
+        else:
+            given = "Only the candidate runs this line" + ", and what it reads agrees with the reference" * (
+                not earlier
+            )
+            cause = f"{given}. It makes {self._name(gave)} differ{self._values(gave)}."
+        other = self._in_its_place(self._own, event)
+        return self._place(cause, event, earlier, counterpart=other and other.line)
+
+    def _of_omitted(self, stop: Stop) -> Place:
+        event, gave = stop
+        assert event is not None
+        if own := self._in_its_place(gave.side, event):
+            cause = (
+                f"The reference's line at this point changes {self._name(gave)}, and with this one it stays as it was"
+            )
+            return self._place(f"{cause}{self._values(gave)}.", own, counterpart=event.line)
+        cause = f"The reference changes {self._name(gave)} on a line that the candidate does not run at this point."
+        return self._place(cause, None, counterpart=event.line)
+
+    def _of_ends(self, ends: list[Stop], branches: list[Stop]) -> Place | None:
+        numbers = [stop for stop in ends if not isinstance(stop.gave.seen, Numbers) and stop.gave.name != SUBJECT]
+        for _, gave in numbers:  # such as a default in add_argument, or in a function's signature
+            name = (gave.name + gave.path).replace("['", ".").removesuffix("']").rpartition(".")[2]
+            if len(found := gave.side.spelling_out(name, gave.seen)) == 1 and gave.side is self._own:
+                return self._place(f"Only the candidate runs this line, which sets {self._wrong(gave)}.", found[0])
+        given = [stop for stop in numbers if stop.gave.reader.text != COMPARED and not stop.gave.is_doubtful]
+        if given and len({stop.gave.reader.line for stop in given}) == 1:
+            (source, gave), own = given[0], self._own
+            reader = gave.reader if gave.side is own else gave.side.counterpart(gave.reader)
+            cause = f"Both sides run this line, but {self._name(gave)} was already different{self._values(gave)}."
+            cause += f" It comes from line {source.line.number}." if source else ""
+            if self.other_commands and not self.resumed:
+                return self._place(cause, reader)
+            return self._place(cause, None, filter(None, [reader, source if gave.side is own else None]))
+        if len(ends) > 1 and len({stop.event and stop.event.line for stop in ends}) > 1:
+            names = ", ".join(dict.fromkeys(self._wrong(stop.gave) for stop in ends[:4]))
+            readers = [stop.gave.reader for stop in ends if stop.gave.side is self._own]
+            return self._place(
+                f"Both sides run these lines, on values that were already different: {names}.", None, readers
+            )
+        return self._of_end(ends[0]) if ends and not branches else None
+
+    def _of_end(self, stop: Stop) -> Place | None:
+        event, gave = stop
+        if self.resumed and (self.at_start or self.key.kind is Kind.SETTING):
+            cause = (
+                f"No line of the resumed job was seen to restore {self._wrong(gave)}. Check what it saves and loads."
+            )
+            return dataclasses.replace(self._place(cause), part="start", direction=None)
+        if event is None or self._split or gave.side is not self._own:
+            return None
+        if gave.name == SUBJECT and self.key.kind in GRADIENTS and SUBJECT in event.reads and self.finding.known_cause:
+            return self._place(
+                f"The gradient is right before this line, and wrong after it. {self.finding.cause}", event
+            )
+        cause = (
+            f"{self._wrong(gave)} first differs after the line marked ?, which both sides run on values that agree. So "
+            "the difference lies in what that line calls or loads, such as a library, a file or a DataLoader's worker."
+        )
+        return self._place(cause[0].upper() + cause[1:], None, [event])
+
+    def _of_trail(self, trail: Trail) -> Place | None:
+        own = [stop for stop in trail.own if stop.gave.side is self._own]
+        if own:
+            return self._of_own(own)
+        if trail.own and not (self._split or trail.own[0].gave.is_doubtful):
+            return self._of_omitted(trail.own[0])
+        if trail.swapped and not self._split:
+            (event, gave), earlier = trail.swapped[0]
+            cause = f"The sides run these two lines in opposite order, which changes {self._wrong(gave)}."
+            return self._place(cause, None, [earlier, event])
+        return None if self._split else self._of_ends(trail.ends, trail.branches)
+
+
+def _names(event: Event) -> set[str]:
+    return {name.partition(".")[0] for name in (*event.reads, *event.writes)}
