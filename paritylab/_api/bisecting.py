@@ -131,7 +131,10 @@ class _Search:
         settings = dataclasses.replace(taped.settings, dropout="keep" if taped.settings.dropout == "keep" else "off")
         given = {side: opened(each, side, settings) for side, each in sides.items()}
         investigator = dataclasses.replace(taped, sides=sides, given=given, settings=settings)
-        title, code = f"{self.versions[self.bad].label} against the good side", repeat_code(*sides.values(), settings)
+        title, code = (
+            f"{self.versions[self.bad].label} against the good side",
+            repeat_code(reference, sides["candidate"], settings),
+        )
         about = result._about.updated(command_differences(*sides.values()) | {"title": title, "code": code})
         return Result(result._log, about, result.tolerance, result._unfinished, investigator)
 

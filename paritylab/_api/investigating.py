@@ -118,7 +118,7 @@ class RecipeInvestigator:
         assert isinstance(investigator, RecipeInvestigator)
         return Compared(result, result.locate, investigator.ask)
 
-    def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool) -> Reproducer:
+    def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool, coarsest_format: str) -> Reproducer:
         """From the recipes as they are now, since that is the source which the script will import or copy."""
         if torchrun.inside_torchrun():
             raise ParityError("write_reproducer() starts its own ranks. Run the comparison without torchrun.")

@@ -1,9 +1,11 @@
 """Rerunning a comparison of scripts or tapes to answer a question about one step."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +14,8 @@ from paritylab._api.investigating import answer_of
 from paritylab._api.result import NO_RECIPES, Result
 from paritylab._api.run import Run
 from paritylab._backends.jobs.comparing import ScriptComparison
-from paritylab._backends.jobs.pairing import Given
+from paritylab._backends.jobs.pairing import Alignment, Given
+from paritylab._codegen.program import Program
 from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place, RunError
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
@@ -27,17 +30,19 @@ from paritylab._locate.choosing import best_place, with_texts
 from paritylab._locate.edits import Edits, Files
 from paritylab._locate.in_jobs import Rerun
 from paritylab._locate.naming import place_of_difference
-from paritylab._reproduce import of_comparison, reproducing
-from paritylab._reproduce.program import Program
+from paritylab._measure import ROOT
+from paritylab._reproduce import of_comparison, of_script, reproducing
+from paritylab._reproduce.plain import Draft
 from paritylab._reproduce.reproducing import Reproducer
 from paritylab._result import About, Finding
+from paritylab._result.upcast import to_fp32
 from paritylab._store.tape import Tape
 from paritylab.script import Script
 
 _UNSHRUNK = (
-    "A script's rows, ranks and options cannot be changed from outside, so it runs both sides as they are, as far as "
-    "the faulty step. For a smaller one, compare two recipes."
+    "The fault does not show in one module or optimizer step alone, so it runs both scripts up to the faulty step."
 )
+_IN_PASSES = (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT)
 
 
 @dataclasses.dataclass
@@ -48,8 +53,11 @@ class ScriptInvestigator:
     given: dict[str, Given]
     settings: Settings
     footprint: Footprint
+    alignment: Alignment
     directory: Path = dataclasses.field(default_factory=Path.cwd)
     widened: Upcast | None = None
+    in_passes: dict[Finding, Place] = dataclasses.field(default_factory=dict)
+    """What tracing the passes has shown, which `locate` and `reproduce` both need."""
 
     def upcast(self, upcast: Upcast, anchored: bool) -> "ScriptInvestigator":
         return dataclasses.replace(self, widened=upcast)
@@ -60,7 +68,7 @@ class ScriptInvestigator:
             twice = "; the reference twice" * probe.get("replays", False)
             print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
-        return answer_of(Rerun(self.given, self.settings, step, asked, answer, self.widened))
+        return answer_of(Rerun(self.given, self.settings, step, asked, answer, self.widened, self.alignment))
 
     def _check_runs(self, what: str, *sides: str) -> None:
         if taped := [side for side in sides if isinstance(self.given[side], Tape)]:
@@ -97,22 +105,30 @@ class ScriptInvestigator:
         settings = dataclasses.replace(self.settings, drift=False, keep_files=None, **own)
         comparison = ScriptComparison(self.given | {"candidate": candidate.with_files(files)}, settings, quiet=True)
         try:
-            return Run(comparison, About(steps=settings.steps, drift=False), "auto", kept=False).wait().ok
+            result = Run(comparison, About(steps=settings.steps, drift=False), "auto", kept=False).wait()
         except RunError:
             return None
+        return result.ok or bool(result.first and result.first.step > finding.detected_at)
+
+    def _in_passes(self, finding: Finding, key: Key, coarsest_format: str) -> Place:
+        if finding not in self.in_passes:
+            probe = {"traces": True, "replays": True, "writes": key.kind in GRADIENTS, "unit": EPSILON[coarsest_format]}
+            self.in_passes[finding] = self._rerun(
+                "locate()", finding.step, key, lambda r: r.in_passes(finding), **probe
+            )
+        return self.in_passes[finding]
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place:
         place = place_of_difference(finding, key)
         if place and any(isinstance(each, Tape) for each in self.given.values()):
             return place
-        in_passes = key.kind in (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT)
+        in_passes = key.kind in _IN_PASSES
         self._check_runs("locate()", *(self.given if in_passes else ["candidate"]))
         unit, at_start = EPSILON[coarsest_format], key.kind is Kind.START or finding.rule == not_restored.__name__
         if is_about_dropout(finding):  # a rerun has dropout turned off, and would show nothing
             place = Place(step=finding.step, part="unknown", cause=finding.cause)
         elif in_passes:
-            probe = {"traces": True, "replays": True, "writes": key.kind in GRADIENTS, "unit": unit}
-            place = self._rerun("locate()", finding.step, key, lambda rerun: rerun.in_passes(finding), **probe)
+            place = self._in_passes(finding, key, coarsest_format)
         elif at_start:
             place = place or Place(step=finding.step, part="start", cause=finding.cause)
         probe = {"history": True, "at_start": at_start, "writes": place is None, "unit": unit}
@@ -135,12 +151,33 @@ class ScriptInvestigator:
             )
         return [str(folder) for folder in tape.folders] if isinstance(tape := self.given[side], Tape) else given
 
-    def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool) -> Reproducer:
-        if standalone:
-            raise ParityError("A reproducer of scripts runs them where they are, and cannot stand alone. Use recipes.")
+    def _small_drafts(self, finding: Finding, key: Key, coarsest_format: str) -> Iterator[Draft]:
+        if any(isinstance(each, Tape) for each in self.given.values()) or finding.rule == not_restored.__name__:
+            return
+        export = functools.partial(self._rerun, "write_reproducer()", finding.step, key, Rerun.exported, exports=True)
+        with contextlib.suppress(ParityError):  # not every module can be saved, and then the whole scripts must do
+            if key.kind in _IN_PASSES and not is_about_dropout(finding):
+                place = self._in_passes(finding, key, coarsest_format)
+                if place.part == "module" and place.module:
+                    sides = export(module="" if place.module == ROOT else place.module, call=place.call)
+                    yield from of_script.of_module(sides, place) if sides else ()
+            # A setting that differs later is the schedule's fault, and the schedule is the script's.
+            elif key.kind in (Kind.OPTIMIZER, Kind.PARAMETER) or (key.kind is Kind.SETTING and not finding.step):
+                yield from [of_script.of_optimizer(sides, finding, key)] if (sides := export()) else ()
+
+    def _whole_draft(self, finding: Finding) -> Draft:
         names = [name for name in (*FOR_SCRIPTS, "names", "same_start", "timeout", "upcast") if name != "keep_files"]
         settings = {name: own for name in names if (own := getattr(self.settings, name)) != getattr(Settings, name)}
         sides = {side: self._from_anywhere(side) for side in self.sides}
-        settings = {"steps": finding.detected_at + 1} | settings
-        draft = of_comparison.of_jobs(Program(of_comparison.RESERVED), sides, settings)
-        return reproducing.write_first_that_shows([draft], finding, lambda _: [_UNSHRUNK], folder, timeout=None)
+        return of_comparison.of_jobs(
+            Program(of_comparison.RESERVED), sides, {"steps": finding.detected_at + 1} | settings
+        )
+
+    def reproduce(self, finding: Finding, key: Key, folder: Path, standalone: bool, coarsest_format: str) -> Reproducer:
+        own = self.upcast(to_fp32(coarsest_format), True) if finding.upcast else self
+        small = own._small_drafts(finding, key, "fp32" if finding.upcast else coarsest_format)
+        drafts = itertools.chain(small, () if standalone else [self._whole_draft(finding)])
+        facts = lambda draft: [
+            f"It runs {draft.what}, with the weights of step {finding.step}." if draft.errors else _UNSHRUNK
+        ]
+        return reproducing.write_first_that_shows(drafts, finding, facts, folder, timeout=None)

@@ -49,7 +49,9 @@ class Investigator(Protocol):
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place: ...
 
-    def reproduce(self, finding: Finding, key: Key, folder: pathlib.Path, standalone: bool) -> Reproducer: ...
+    def reproduce(
+        self, finding: Finding, key: Key, folder: pathlib.Path, standalone: bool, coarsest_format: str
+    ) -> Reproducer: ...
 
 
 class Result(Outcome):
@@ -139,7 +141,7 @@ class Result(Outcome):
         finding, key = choosing.finding_of(self, None, "reproduce")
         investigator, place = self._rerunner("write_reproducer", None), pathlib.Path(folder).expanduser()
         checking.check_free(place)
-        return investigator.reproduce(finding, key, place, standalone)
+        return investigator.reproduce(finding, key, place, standalone, self._about.coarsest_format)
 
     @property
     def _site(self) -> Site | None:

@@ -83,7 +83,7 @@ def launch_jobs(
     sides: dict[str, Any], given: dict[str, Given], about: About, settings: Settings, quiet: bool = False
 ) -> Run:
     comparison = ScriptComparison(given, settings, quiet)
-    investigator = ScriptInvestigator(sides, given, comparison.settings, comparison.footprint)
+    investigator = ScriptInvestigator(sides, given, comparison.settings, comparison.footprint, comparison.alignment)
     return Run(comparison, about, settings.tolerance, investigator)
 
 

@@ -18,6 +18,7 @@ from paritylab._compare.side import Side, Start
 from paritylab._compare.starts import judge_loaded, judge_start
 from paritylab._compare.state import ComparisonState, StepContext, worth_a_row
 from paritylab._core import GRADIENTS, Key, Kind, listed
+from paritylab._diagnose.known_causes import with_scheduler_rate
 from paritylab._judge import Reason, Terms
 from paritylab._judge.policy import SAME_SETTING, SAME_STATE
 from paritylab._judge.rules import runs
@@ -224,6 +225,12 @@ class ComparisonLoop:
             if f"{finding.tensor}.".startswith(f"{name}.") and sources != [name]:
                 return dataclasses.replace(finding, candidate_tensor=" and ".join(sources))
         return finding
+
+    def _with_scheduler_rate(self, finding: Finding) -> Finding:
+        name, _, entry = finding.tensor.rpartition(".")
+        rates: Any = [[step[side].get(name) for step in self._rates] for side in (0, 1)]
+        is_rate = (finding.phase, entry) == (Kind.SETTING.phase, "lr") and None not in (*rates[0], *rates[1])
+        return with_scheduler_rate(finding, *rates) if is_rate else finding
 
     def close(self) -> StepRecord:
         """A record without rows, with what only the whole run can tell."""

@@ -115,3 +115,15 @@ def row_digests(batch: Any) -> dict[str, list[int]]:
     """A digest of each row of each tensor. They tell equal rows from unequal ones and reveal no values."""
     rows = {name: as_bytes(t).reshape(len(t), -1) for name, t in named_tensors(batch).items() if t.dim() and t.numel()}
     return {name: list(map(digest_of, own)) for name, own in rows.items()}
+
+
+def accessors(tree: Any, path: str) -> dict[str, Tensor]:
+    """Its floating-point tensors, each by the Python that takes it from a variable named `path`."""
+    if isinstance(tree, Tensor):
+        return {path: tree} if tree.is_floating_point() else {}
+    members: dict[str, Any] = {}
+    if isinstance(tree, Mapping | tuple | list):
+        members = {f"[{key!r}]": each for key, each in (tree.items() if isinstance(tree, Mapping) else enumerate(tree))}
+    elif dataclasses.is_dataclass(tree):
+        members = {f".{field.name}": getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return {name: tensor for key, each in members.items() for name, tensor in accessors(each, path + key).items()}

@@ -104,8 +104,8 @@ def explain_pass(diagnosis: BackwardDiagnosis, departed: Mapping[Key, float], er
         return told
     if (uneven := anchored.uneven_tokens) and found.phase != "forward":
         key, limit = next(iter(departed.items()))
-        sides = job.headers[:: 1 if uneven[0] == "candidate" else -1]
-        signature = known_causes.mean_of_means(uneven_signature(*uneven), *sides, anchored.terms.compute)
+        odd, even = job.headers if uneven[0] == "candidate" else job.headers[::-1]
+        signature = known_causes.mean_of_means(uneven_signature(*uneven), odd, even, anchored.terms.compute)
         return describe(anchored.step, key, diagnosis.evidence(key, limit=limit), signature)
     if (key := Key(Kind.GRADIENT, found.tensor)) in departed and found.phase == key.kind.phase:
         found = _with_known_cause(found, anchored, job, diagnosis.evidence(key, limit=departed[key]))

@@ -58,7 +58,7 @@ def _ratio(seen: Tensor, expected: Tensor) -> float:
 
 
 def mean_of_means(signature: Signature, uneven: list[Header], even: list[Header], unit: str) -> Signature:
-    """For sides whose tokens have other weights. With the `even` side's weights, the other's parts must give its loss."""
+    """With the `even` side's weight for each token, the other side's microbatches must give the same loss."""
     parts = [zip(rank.get("tokens", ()), rank.get("part_losses", ())) for rank in uneven]
     weight = next(weight for rank in even for weight, count in rank["tokens"] if count) / len(even)
     reweighted = sum(loss * weight / own for of_rank in parts for (own, count), loss in of_rank if count)
@@ -150,7 +150,9 @@ def _same(seen: Sequence[float], expected: Sequence[float]) -> bool:
 
 def with_scheduler_rate(finding: Finding, seen: Sequence[float], expected: Sequence[float]) -> Finding:
     """`seen` and `expected` are the two sides' learning rates from step 0 on."""
-    how = "stays at the reference's first one" if len({*expected}) > 2 and _same(seen, expected[:1] * len(seen)) else ""
+    how = (
+        "stays at the reference's first one" if len({*expected}) > 2 and _same(seen, [expected[0]] * len(seen)) else ""
+    )
     for times in range(2, len(seen)):
         faster, slower = expected[::times], [expected[step // times] for step in range(len(seen))]
         if not how and len({*faster}) > 2 and _same(seen, faster):

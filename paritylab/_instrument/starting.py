@@ -17,6 +17,7 @@ from paritylab._instrument.recorder import Recorder, RecordingOptions
 from paritylab._instrument.taping.batches import StoreBatches, TakeBatches
 from paritylab._instrument.taping.calls import ReplayCalls, StoreCalls
 from paritylab._instrument.taping.dropout_notes import DropoutNotes
+from paritylab._instrument.taping.exporting import Exporting
 from paritylab._instrument.taping.float8 import Float8Casts
 from paritylab._instrument.taping.follower import Follower
 from paritylab._instrument.taping.module_traces import ModuleTraces
@@ -57,6 +58,7 @@ def start_taping() -> Stopping:
         KeepHistory(job, plan, plan.probe) if plan.probe and plan.probe.history else None,
         PrecisionOverride(job, plan, follower) if follower and overrides_precision else None,
         writer,
+        Exporting(job, plan, plan.probe) if plan.probe and plan.probe.exports else None,
         Perturbation(job, plan.twin, files, follower) if plan.twin and follower else None,
         stopping,
     ]

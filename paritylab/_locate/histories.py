@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,24 +23,40 @@ class Side:
     def __init__(self, label: str, events: list[Event]) -> None:
         self.label, self.events = label, events
         self.texts = {event.text for event in events}
-        counts = Counter[tuple[int, str]]()
-        self._keys: list[tuple[int, str, int]] = []
-        for event in events:
-            self._keys.append((event.step, event.text, counts[event.step, event.text]))
-            counts[event.step, event.text] += 1
-        self._by_key = dict(zip(self._keys, events))
+        self._in_step = self._numbered(events, lambda event: None)
+        self._in_round = self._numbered(events, lambda event: event.within)
         self._before_start = {event.text: event for event in events if event.step < 0}
+        self._counterparts: dict[int, Event | None] = {}
+
+    @staticmethod
+    def _numbered(events: list[Event], scope: Callable[[Event], int | None]) -> tuple[list[int], dict[Any, Event]]:
+        """For each event, how often its statement has run before in its step and scope; and the events by all that."""
+        counts, numbers, by_key = Counter[Any](), [], {}
+        for event in events:
+            numbers.append(counts[key := (scope(event), event.step, event.text)])
+            by_key[*key, counts[key]] = event
+            counts[key] += 1
+        return numbers, by_key
 
     def at(self, index: int | None) -> Event | None:
         return None if index is None or index >= len(self.events) else self.events[index]
 
     def counterpart(self, event: Event | None) -> Event | None:
-        """The other side's run of the same statement, in the same step and after as many earlier runs of it."""
+        """The other side's run of the same statement: in the same step, and the same round of its loop or call."""
         if event is None:
             return None
-        found = self.other._by_key.get(key := self._keys[event.index])
+        if event.index not in self._counterparts:
+            self._counterparts[event.index] = self._matched(event)
+        return self._counterparts[event.index]
+
+    def _matched(self, event: Event) -> Event | None:
+        other, own, number = self.other, (event.step, event.text), self._in_step[0][event.index]
+        if around := self.counterpart(self.at(event.within)):
+            found = other._in_round[1].get((around.index, *own, self._in_round[0][event.index]))
+        else:
+            found = other._in_step[1].get((None, *own, number))
         # A resumed job sets itself up in its first step, and the job that it is compared with long before.
-        return found or (self.other._before_start.get(event.text) if key[0] == key[2] == 0 else None)
+        return found or (other._before_start.get(event.text) if event.step == number == 0 else None)
 
     @functools.cached_property
     def _named(self) -> dict[tuple[int, str], list[Leaves]]:

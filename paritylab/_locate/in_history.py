@@ -155,7 +155,7 @@ class InHistory:
         other = self._in_its_place(self._own, event)
         return self._place(cause, event, earlier, counterpart=other and other.line)
 
-    def _of_omitted(self, stop: Stop) -> Place:
+    def _of_omitted(self, stop: Stop) -> Place | None:
         event, gave = stop
         assert event is not None
         if own := self._in_its_place(gave.side, event):
@@ -163,6 +163,8 @@ class InHistory:
                 f"The reference's line at this point changes {self._name(gave)}, and with this one it stays as it was"
             )
             return self._place(f"{cause}{self._values(gave)}.", own, counterpart=event.line)
+        if event.branches:  # it changes nothing itself
+            return None
         cause = f"The reference changes {self._name(gave)} on a line that the candidate does not run at this point."
         return self._place(cause, None, counterpart=event.line)
 

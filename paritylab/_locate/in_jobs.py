@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from paritylab._backends.jobs.backend import AnchoredTapes
-from paritylab._backends.jobs.pairing import Given, Pairing
+from paritylab._backends.jobs.pairing import Alignment, Given, Pairing
 from paritylab._backends.jobs.taped import TapedSide
 from paritylab._backends.jobs.taped_snapshot import TapedSnapshot
 from paritylab._core import EPSILON, GRADIENTS, STATE, Key, Kind, Line, ParityError, Place
 from paritylab._core.upcast import Upcast
+from paritylab._instrument.taping.exporting import Exported
 from paritylab._instrument.taping.plan import Probe
 from paritylab._instrument.tracing import job_passes
 from paritylab._instrument.tracing.job_passes import JobPass
@@ -62,14 +63,15 @@ class Rerun(JobRunner):
         probe: Probe,
         answer: Answer,
         upcast: Upcast | None,
+        alignment: Alignment,
     ) -> None:
         super().__init__(dataclasses.replace(settings, steps=step + 1))
         self._given, self._answer, self._step, self._probe = given, answer, step, probe
-        self._upcast = upcast
+        self._upcast, self._alignment = upcast, alignment
         self._key = Key(Kind(probe.key[0]), *probe.key[1:])
 
     def work(self) -> None:
-        pairing = Pairing(self, self._given, self._probe, self._upcast)
+        pairing = Pairing(self, self._given, self._probe, self._upcast, self._alignment)
         self._pair = pair = pairing.until_followed(lambda: pairing.pair(anchored=True), lambda pair: pair.finish(self))
         self._candidate, self._reference = sides = pair.aligned()
         self._backend = AnchoredTapes(*sides)
@@ -136,7 +138,10 @@ class Rerun(JobRunner):
 
     def in_history(self, finding: Finding, other_commands: bool) -> Traced:
         sides, probe = (self._candidate, self._reference), self._probe
-        other_split = not same_split(*(side.headers for side in sides))
+        rows = [sum(len(each["rows"]) for rank in side.headers for each in rank["inputs"]) for side in sides]
+        # One process that has more or fewer rows than the other has not split the batch, but got another one.
+        is_other_batch = rows[0] != rows[1] and sides[0].tape.ranks == sides[1].tape.ranks
+        other_split = not (same_split(*(side.headers for side in sides)) or is_other_batch)
         secrets = frozenset(secret for each in self._given.values() for secret in getattr(each, "secrets", ()))
         facts = probe.at_start, bool(self._pair.resumed), other_split, probe.unit, other_commands, secrets
         history = InHistory(finding, self._key, *facts)
@@ -144,6 +149,11 @@ class Rerun(JobRunner):
         written = self._afterwards(finding).in_update(self._compared().reference) if probe.writes else None
         files = {run.label: run.code_read() for run in self.runs if isinstance(run, JobRun)}
         return Traced(place, written, history.shared, files)
+
+    def exported(self) -> list[Exported]:
+        """The reference's and the candidate's, each from its first rank that has one. Empty if a side has none."""
+        found = [job_passes.saved(side.tape.folders[0], "exported-*") for side in (self._reference, self._candidate)]
+        return [each[0] for each in found] if all(found) else []
 
     def _twins(self) -> dict[tuple[int, int, int], JobPass]:
         following, probe, reference = self._pair.following, self._probe, self._given["reference"]

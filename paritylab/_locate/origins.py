@@ -110,6 +110,7 @@ class Follower:
             return difference
         had = other.values_of(made.step, difference.name, difference.path) if made else ()
         is_old = made is None or any(not self._differs(side, difference.name, difference.seen, each) for each in had)
+        is_old = is_old or bool(made and same and made.writes == same.writes)
         if (earlier := other.counterpart(changed)) is None and is_old:
             reader = side.counterpart(difference.reader) or changed
             turned = {"seen": difference.expected, "expected": difference.seen, "other_origin": None}
@@ -143,17 +144,17 @@ class Follower:
             side, event = gave.side, gave.side.at(gave.origin)
             if event is None:
                 trail.ends.append(Stop(None, gave))
-            if event is None or (side.label, event.index, gave.is_shown) in visited:
+            if event is None or (visit := (side.label, event.index, gave.is_shown, gave.seen)) in visited:
                 continue
-            visited.add((side.label, event.index, gave.is_shown))
+            visited.add(visit)
             counterpart = self._counterpart(side, event)
             found = [] if side.label == "reference" else self.differences(side, event, counterpart)
             if passed := [each for each in found if each.seen == gave.seen and each.origin != event.index]:
                 found = [each if each.is_shown else each._replace(expected=gave.expected) for each in passed]
             elif counterpart is None:
                 stop, conditions = Stop(event, gave), list[Difference]()
-                if event.text in side.other.texts or side.label == "reference":
-                    stop, conditions = self._why_it_runs(stop) if event.text in side.other.texts else (stop, [])
+                if event.text in side.other.texts:
+                    stop, conditions = self._why_it_runs(stop)
                     found = conditions
                 (trail.branches if conditions else trail.own).append(stop)
                 found = [each._replace(is_doubtful=bool(each.path) and not conditions) for each in found]
@@ -161,5 +162,6 @@ class Follower:
                 trail.ends.append(Stop(event, gave))
             # A tensor or number that differs says more than an attribute of some object beside it.
             plain = [each for each in found if not each.path or isinstance(each.seen, Numbers)]
-            waiting += [each._replace(is_doubtful=each.is_doubtful or gave.is_doubtful) for each in plain or found]
+            found = plain if any(not each.name.endswith("()") for each in plain) else found
+            waiting += [each._replace(is_doubtful=each.is_doubtful or gave.is_doubtful) for each in found]
         return trail

@@ -1,7 +1,7 @@
 """What a backend has measured of one anchored step. The judge's rules and the diagnosis both draw on this evidence."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 

@@ -9,10 +9,10 @@ from paritylab._backends.in_process.building import build_model
 from paritylab._backends.in_process.inquiry import Inquiry, RerunContext
 from paritylab._backends.in_process.recipe_side import RecipeSide
 from paritylab._core import Kind, map_tensors
-from paritylab._core.trees import copied
+from paritylab._core.trees import accessors, copied
 from paritylab._locate.capture import whole_state
 from paritylab._measure import Snapshot
-from paritylab._reproduce.of_module import ModuleCall, accessors
+from paritylab._reproduce.of_module import ModuleCall
 from paritylab.engines.modules import matching, shard_units
 
 Weights = dict[str, Tensor]

@@ -4,15 +4,16 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
+from paritylab._codegen.namespace import DATA_FOLDER
 from paritylab._core import ParityError
 from paritylab._core.files import scratch_folder, write_whole
 from paritylab._core.secrets import redacted
-from paritylab._reproduce.namespace import DATA_FOLDER
 
 SCRIPT = "reproduce.py"
 PROMISE = "Exits with 1 while the fault is there, and with 0 once it is mended."
@@ -43,10 +44,12 @@ def write(folder: Path, source: str, files: dict[str, bytes]) -> None:
             earlier.unlink()
 
 
-def run(source: str, files: dict[str, bytes], timeout: float | None, variables: dict[str, str]) -> Ran:
+def run(
+    source: Callable[[Path], str], files: dict[str, bytes], timeout: float | None, variables: dict[str, str]
+) -> Ran:
     """In a folder of its own, as somebody else would, with `variables` added to its environment."""
     with scratch_folder() as folder:
-        write(folder, source, files)
+        write(folder, source(folder), files)
         pipe = subprocess.PIPE
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": pipe, "stderr": pipe, "errors": "replace"}
         with subprocess.Popen([sys.executable, SCRIPT], cwd=folder, env=os.environ | variables, **streams) as process:

@@ -4,12 +4,12 @@ import dataclasses
 import shlex
 from typing import Any
 
+from paritylab._codegen.layout import block, bracketed
+from paritylab._codegen.program import Program, constructor_arguments
 from paritylab._core import counted
 from paritylab._core.secrets import secrets_in
-from paritylab._reproduce.layout import block, bracketed
 from paritylab._reproduce.plain import Draft
 from paritylab._reproduce.problem import Problem
-from paritylab._reproduce.program import Program, constructor_arguments
 from paritylab.script import Script
 
 RESERVED = {"reference", "candidate", "found"}
@@ -28,7 +28,7 @@ def _script(program: Program, script: Script) -> str:
     given = [repr(shlex.join(script.command)) if is_plain else bracketed("[", words, "]")]
     variables = [f"{name!r}: {program.expression(value, name)}" for name, value in script.env.items()]
     given += [bracketed("env={", variables, "}")] * bool(variables)
-    given += program.arguments({"cwd": script.cwd} if script.cwd else {})
+    given += program.arguments({name: own for name in ("cwd", "revision") if (own := getattr(script, name))})
     return bracketed(f"{program.imported('paritylab')}.Script(", given)
 
 

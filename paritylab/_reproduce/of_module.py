@@ -1,17 +1,16 @@
 """A script that calls one module of both models on the same inputs."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from paritylab._codegen.layout import block, bracketed, merged
+from paritylab._codegen.program import Program
 from paritylab._core import Place
+from paritylab._core.trees import accessors
 from paritylab._reproduce import plain
-from paritylab._reproduce.layout import block, bracketed, merged
 from paritylab._reproduce.problem import Problem
-from paritylab._reproduce.program import Program
 from paritylab._result import Finding
 from paritylab.engines import Plain
 
@@ -26,18 +25,6 @@ class ModuleCall(NamedTuple):
     """For each floating-point tensor in its output, by the Python that takes it from `output`."""
     parameters: list[str]
     """The parameters that get a gradient, under their names within the module."""
-
-
-def accessors(tree: Any, path: str) -> dict[str, Tensor]:
-    """Its floating-point tensors, each by the Python that takes it from a variable named `path`."""
-    if isinstance(tree, Tensor):
-        return {path: tree} if tree.is_floating_point() else {}
-    members: dict[str, Any] = {}
-    if isinstance(tree, Mapping | tuple | list):
-        members = {f"[{key!r}]": each for key, each in (tree.items() if isinstance(tree, Mapping) else enumerate(tree))}
-    elif dataclasses.is_dataclass(tree):
-        members = {f".{field.name}": getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    return {name: tensor for key, each in members.items() for name, tensor in accessors(each, path + key).items()}
 
 
 def fits(problem: Problem) -> bool:

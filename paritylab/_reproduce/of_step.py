@@ -3,12 +3,12 @@
 import os
 from typing import NamedTuple
 
+from paritylab._codegen.layout import block, merged
+from paritylab._codegen.program import Program
 from paritylab._core import Key, Kind
 from paritylab._core.trees import copied, row_count, split_rows
 from paritylab._reproduce import plain
-from paritylab._reproduce.layout import block, merged
 from paritylab._reproduce.problem import Problem
-from paritylab._reproduce.program import Program
 from paritylab._reproduce.wrapping import Wrapping, each_module, wrapping_of
 from paritylab._result import place_named
 from paritylab.engines import Plain

@@ -5,10 +5,10 @@ import math
 import re
 from typing import Any
 
+from paritylab._codegen.layout import block
+from paritylab._codegen.program import Program
 from paritylab._core import DTYPES
-from paritylab._reproduce.layout import block
 from paritylab._reproduce.problem import Problem
-from paritylab._reproduce.program import Program
 from paritylab.recipe import Hooks, Recipe
 
 SIDES = ("reference", "candidate")

@@ -1,6 +1,7 @@
 """From a shrunk comparison to the plainest script that shows its fault in a fresh process."""
 
 import contextlib
+import functools
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from paritylab._codegen.layout import docstring
+from paritylab._codegen.program import Program
 from paritylab._core import EPSILON, Key, Kind, ParityError, RecipeError, counted, listed
 from paritylab._core.trees import row_count
 from paritylab._diagnose.differences import differing_fields, shown
@@ -16,15 +19,17 @@ from paritylab._judge import policy
 from paritylab._measure import ROOT
 from paritylab._reproduce import checking, of_comparison, of_module, of_step, plain
 from paritylab._reproduce.capturing import CapturingCall
-from paritylab._reproduce.layout import docstring
 from paritylab._reproduce.problem import Problem
-from paritylab._reproduce.program import Program
 from paritylab._reproduce.shrinking import Compared
 from paritylab._result import Finding, Outcome, choosing, place_named
 from paritylab._views import located
 
 _USUAL_UNITS = 16
 """A script's limit, in rounding units, if the comparison measured none."""
+_NOT_ALONE = (
+    "This fault is not within one module or the optimizer, so a reproducer needs your scripts. Leave out `standalone` "
+    "(--standalone)."
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -138,22 +143,26 @@ def write_first_that_shows(
 ) -> Reproducer:
     headline = f"The candidate departs from the reference in {place_named(finding.phase, finding.tensor)}."
     promise = f"{checking.PROMISE} Written under torch {torch.__version__}."
+    ran = None
     for draft in drafts:
         program = draft.program
         variables = program.variables
         needs = [f"It holds no secret, and reads these from the environment: {', '.join(variables)}."] * bool(variables)
         about = docstring(f"{headline} {finding.cause}", promise, *needs)
-        ran = checking.run(source := program.source(about, draft.body), program.files, timeout, variables)
+        source_in = functools.partial(program.source, about, draft.body)
+        ran = checking.run(source_in, program.files, timeout, variables)
         if "FileNotFoundError" in ran.errors or "OSError" in ran.errors:  # the user's code has relative paths
-            source = program.source(about, draft.body, str(Path.cwd()))
-            ran = checking.run(source, program.files, timeout, variables)
+            source_in = functools.partial(source_in, directory=str(Path.cwd()))
+            ran = checking.run(source_in, program.files, timeout, variables)
         if _shows(draft, ran, finding):
-            checking.write(folder, source, program.files)
+            checking.write(folder, source := source_in(folder), program.files)
             imports = tuple(sorted(program.packages - sys.stdlib_module_names))
             copies = [f"It holds copies of {listed(program.copied, 8)}: try a mend there."] * bool(program.copied)
             said = (*facts(draft), f"It imports {', '.join(imports)}.", *copies, *needs)
             path = folder / checking.SCRIPT
             return Reproducer(path=path, source=source, output=ran.output, imports=imports, facts=said)
+    if ran is None:
+        raise ParityError(_NOT_ALONE)
     printed = ran.errors if ran.status != 0 and ran.errors.strip() else ran.output
     ending = "\n".join(printed.strip().splitlines()[-12:])
     raise ParityError(

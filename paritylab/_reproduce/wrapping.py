@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from paritylab._codegen.layout import block, bracketed
+from paritylab._codegen.program import Program
 from paritylab._core import DTYPES
-from paritylab._reproduce.layout import block, bracketed
-from paritylab._reproduce.program import Program
 from paritylab.engines import DDP, FSDP1, FSDP2, Engine, Plain, TensorParallel, ZeRO
 
 _FSDP, _PARALLEL = "torch.distributed.fsdp", "torch.distributed.tensor.parallel"

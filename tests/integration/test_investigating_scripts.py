@@ -35,7 +35,8 @@ def test_locate_finds_the_scripts_line(forked, launcher, words, expected):
 
 def test_a_gradient_that_is_not_cleared_blames_the_loop(forked):
     site = diverged("python", "stale").locate()
-    assert (site.part, site.module, site.line) == ("loop", None, None) and "zero_grad" in site.cause
+    assert (site.part, site.module, site.line) == ("loop", None, None) and "leaves out" in site.summary
+    assert linecache.getline(*site.counterpart[:2]).strip() == "optimizer.zero_grad()"
 
 
 def test_inspect_gives_the_tensors_the_batch_and_the_state(forked):

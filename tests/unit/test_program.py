@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from paritylab import ParityError
+from paritylab._codegen.layout import docstring, merged
+from paritylab._codegen.program import Program
 from paritylab._reproduce import checking
-from paritylab._reproduce.layout import docstring, merged
-from paritylab._reproduce.program import Program
 
 
 def cell(source, names=None):

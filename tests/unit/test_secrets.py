@@ -4,9 +4,9 @@ import pytest
 
 import paritylab
 from paritylab import RecipeError, Script
+from paritylab._codegen.program import Program
 from paritylab._core.secrets import redacted, secrets_in
 from paritylab._reproduce import of_comparison
-from paritylab._reproduce.program import Program
 
 WITH_SECRETS = [
     "HF_TOKEN=s3cr3t python a.py",

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from paritylab._backends.jobs.pairing import Given, Pair, Pairing
+from paritylab._backends.jobs.pairing import Alignment, Given, Pair, Pairing
 from paritylab._backends.jobs.wider_runs import WiderRuns
 from paritylab._core import ParityError
 from paritylab._instrument.taping.plan import Plan
@@ -34,7 +34,7 @@ class ScriptComparison(JobRunner):
         """A `quiet` one is one of many, and does not announce its runs."""
         super().__init__(settings)
         self._quiet = quiet
-        self._given, self.footprint = given, Footprint()
+        self._given, self.footprint, self.alignment = given, Footprint(), Alignment()
 
     def _announcement(self) -> str:
         jobs = [side for side in SIDES if not isinstance(self._given[side], Tape)]
@@ -87,6 +87,7 @@ class ScriptComparison(JobRunner):
 
     def _judge(self, pairing: Pairing, pair: Pair) -> str:
         """Returns the message of a job that failed before its last step."""
+        vars(self.alignment).update(vars(pairing.alignment))
         runs = WiderRuns(self, pairing, pair)
         if not (failure := runs.as_it_is.judge()):
             runs.upcast_if_needed()

@@ -66,6 +66,14 @@ class Pair(NamedTuple):
         return candidate, reference
 
 
+@dataclasses.dataclass
+class Alignment:
+    """Where each side's tape begins. A comparison finds it out, and its reruns, which may be too short to, reuse it."""
+
+    skips: dict[str, int] = dataclasses.field(default_factory=dict)
+    resumed: str = ""
+
+
 class NoUpcastRun(ParityError):
     """A side is a tape that lacks the run in a wider format. The message can follow "because"."""
 
@@ -157,7 +165,12 @@ class Pairing:
     """Starts the two sides' runs. The candidate leads where it can, so that paritylab only reads its tensors."""
 
     def __init__(
-        self, jobs: JobRunner, given: dict[str, Given], probe: Probe | None = None, upcast: Upcast | None = None
+        self,
+        jobs: JobRunner,
+        given: dict[str, Given],
+        probe: Probe | None = None,
+        upcast: Upcast | None = None,
+        known: Alignment | None = None,
     ) -> None:
         self._jobs, self._probe = jobs, probe
         self.given, self.upcast = upcast_sides(given, upcast), upcast
@@ -168,6 +181,9 @@ class Pairing:
         self._first_step, self._resumed = self._skips["candidate"], ""
         self._may_turn_dropout_off = asked.dropout == "auto" and not tapes
         self._aligned = self.other_substeps = False
+        if known and known.skips:
+            self._skips, self._resumed = dict(known.skips), known.resumed
+            self._first_step, self._aligned = max(known.skips.values()), True
         self._purpose = ""
         """Why the next runs are needed, as the start of a sentence."""
         self._one_seed = any(tape.header["version"] == 1 for tape in tapes)
@@ -186,6 +202,10 @@ class Pairing:
             self._layouts["reference"] = (Layout({new: old for old, new in asked.names.items()}),)
         elif asked.names:
             self._layouts["candidate"] = (Layout(asked.names),)
+
+    @property
+    def alignment(self) -> Alignment:
+        return Alignment(dict(self._skips), self._resumed)
 
     def _plan(self, side: str, steps: int) -> Plan:
         plan = self._asked.plan(self._skips[side] + steps, self._skips[side], self.without_dropout)
@@ -372,4 +392,4 @@ class Pairing:
 
     def _lost_stream(self, pair: Pair) -> bool:
         """A resume that splits the batch alike should draw the same masks, so other ones are a finding."""
-        return self._aligned and could_draw_alike(pair.leader, pair.other)
+        return bool(self._resumed) and could_draw_alike(pair.leader, pair.other)

@@ -67,7 +67,8 @@ class KeepHistory(Recorder, Action):
         if key.kind in _PASSED or not self._is_last or (job.depth["forward"] and key.kind is not Kind.BUFFER):
             return None
         if (shard := self._shard()) is None:
-            return {"": Leaf(None, None)} if job.networks and key.kind in GRADIENTS else None
+            is_held = key.kind in GRADIENTS and key.name in job.reader.parameters()
+            return {"": Leaf(None, None)} if is_held else None
         return {"": Leaf(whole_numbers(shard), None, memory_of(shard.values))}
 
     def last_origin(self, leaf: Leaf) -> int | None:
@@ -97,7 +98,8 @@ class KeepHistory(Recorder, Action):
     def gradients(self, shards: Shards, scale: Later, final: bool) -> None:
         is_in_last_step = self._job.steps == self._plan.steps - (not final)
         is_held = not final or any(key.name == self._key.name for key in shards) or len(self._job.optimizers) < 2
-        if self._key.kind in (*GRADIENTS, Kind.SETTING) and is_in_last_step and is_held:
+        kinds = (*GRADIENTS, Kind.SETTING) if final else (Kind.GRADIENT,)
+        if self._key.kind in kinds and is_in_last_step and is_held:
             self.mark()
 
     def substep_closed(self, substep: SubStep) -> None:

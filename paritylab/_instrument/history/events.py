@@ -51,6 +51,8 @@ class Event:
     previous: int | None = None
     """The event before it in the same call of its function."""
     caller: int | None = None
+    within: int | None = None
+    """The header of the innermost loop's present round, or else the caller."""
     branches: bool = False
     in_model: bool = False
     reads: dict[str, Read] = field(default_factory=dict)

@@ -30,6 +30,7 @@ class _Call:
     event: Event | None = None
     """That of `statement`. None if this run of it is not noted."""
     previous: int | None = None
+    loops: list[tuple[Statement, int]] = field(default_factory=list)
     read: dict[str, tuple[Any, Any, _Leaves]] = field(default_factory=dict)
     """The objects that the statement was given, each with its place and what it held then."""
 
@@ -101,8 +102,11 @@ class Recorder:
         if statement is None or self._runs[id(statement), step] > _MOST_RUNS:
             return
         line = Line(code.co_filename, statement.first, code.co_name)
-        where = call.previous, call.caller and call.caller.index, statement.branches, bool(self._job.depth["forward"])
-        call.event = event = Event(len(self.events), line, statement.text, step, *where)  # type: ignore[arg-type]
+        caller, in_model = call.caller.index if call.caller else None, bool(self._job.depth["forward"])
+        call.loops = [(loop, at) for loop, at in call.loops if loop.first < statement.first <= loop.loop_end]
+        where = call.previous, caller, call.loops[-1][1] if call.loops else caller
+        call.event = event = Event(len(self.events), line, statement.text, step, *where, statement.branches, in_model)
+        call.loops += [(statement, event.index)] * bool(statement.loop_end)
         self.events.append(event)
         call.previous = event.index
         with unseen():

@@ -28,6 +28,8 @@ class Statement(NamedTuple):
     reads: tuple[Access, ...]
     binds: tuple[Access, ...]
     branches: bool
+    loop_end: int
+    """For a loop, the last line of its body; otherwise 0."""
 
 
 def is_users(file: str) -> bool:
@@ -58,7 +60,7 @@ def _accesses(node: ast.AST) -> Iterator[tuple[Access, bool]]:
 
 def _header(node: Any) -> Any:
     """A copy of a statement without the statements within it."""
-    fields = {name: [] if name in _BLOCKS else value for name, value in ast.iter_fields(node)}
+    fields: Any = {name: [] if name in _BLOCKS else value for name, value in ast.iter_fields(node)}
     return ast.copy_location(type(node)(**fields), node) if hasattr(node, "lineno") else type(node)(**fields)
 
 
@@ -66,13 +68,14 @@ def _statements(node: Any) -> Iterator[Statement]:
     blocks = [each for name in _BLOCKS for each in getattr(node, name, ())]
     if isinstance(node, ast.stmt):
         header = _header(node)
-        placed = [each for each in ast.walk(header) if each is not header and hasattr(each, "lineno")]
+        placed: list[Any] = [each for each in ast.walk(header) if each is not header and hasattr(each, "lineno")]
         first = min([node.lineno, *(each.lineno for each in placed)])
         last = max([node.lineno, *(each.end_lineno for each in placed)]) if blocks else node.end_lineno
         accesses = list(_accesses(header))
         reads, binds = (tuple(dict.fromkeys(a for a, stores in accesses if stores == way)) for way in (False, True))
         branches = isinstance(node, ast.If | ast.For | ast.While)
-        yield Statement(first, last or first, ast.unparse(header).strip(), reads, binds, branches)
+        loop_end = node.body[-1].end_lineno if isinstance(node, ast.For | ast.While) else 0
+        yield Statement(first, last or first, ast.unparse(header).strip(), reads, binds, branches, loop_end or 0)
     for inner in blocks:
         yield from _statements(inner)
 
@@ -86,8 +89,8 @@ def statements_in(source: str) -> dict[int, Statement]:
     found: dict[int, Statement] = {}
     for own in _statements(tree):
         if other := found.get(own.first):
-            joined = f"{other.text} {own.text}", other.reads + own.reads, other.binds + own.binds, other.branches
-            own = Statement(other.first, max(other.last, own.last), *joined)
+            joined = f"{other.text} {own.text}", other.reads + own.reads, other.binds + own.binds
+            own = Statement(other.first, max(other.last, own.last), *joined, other.branches, other.loop_end)
         found |= dict.fromkeys(range(own.first, own.last + 1), own)
     return found
 

@@ -41,6 +41,10 @@ class Probe:
     """Whether to note each statement of the user's code, from the job's start on."""
     at_start: bool = False
     """The tensor was already wrong as the run began, or as it resumed."""
+    exports: bool = False
+    """Whether to write out a `module` with one `call`'s inputs, or without one the tensor's optimizer."""
+    module: str | None = None
+    call: int = 0
     traces: bool = False
     replays: bool = False
     """Operators are traced too, and a follower's modules get the leader's inputs and incoming gradients."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paritylab._reproduce.syntax import bound_in, methods_of, tree_of
+from paritylab._codegen.syntax import bound_in, methods_of, tree_of
 
 Namespace = Mapping[str, Any]
 _COPIED = ("paritylab.examples", "paritylab._reproduce")

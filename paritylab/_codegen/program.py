@@ -14,17 +14,18 @@ import os
 import pathlib
 import pkgutil
 import re
+import sys
 import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paritylab._codegen import homes, syntax
+from paritylab._codegen.layout import bracketed
+from paritylab._codegen.namespace import Namespace
 from paritylab._core import ParityError
 from paritylab._core.secrets import secrets_in, split_at_secrets
-from paritylab._reproduce import homes, syntax
-from paritylab._reproduce.layout import bracketed
-from paritylab._reproduce.namespace import Namespace
 
 _MOST_ITEMS, _MOST_INLINE = 16, 32
 _ATOMS = (bool, int, float, str, bytes, type(None), range, torch.dtype, torch.memory_format)
@@ -66,16 +67,13 @@ def _outer_values(functions: list[types.FunctionType]) -> dict[str, Any]:
 
 
 class Program(Namespace):
-    def __init__(self, reserved: set[str], standalone: bool = False) -> None:
+    def __init__(self, reserved: set[str], standalone: bool = False, prefix: str = "") -> None:
         """A `standalone` program imports only installed libraries."""
-        super().__init__(reserved)
+        super().__init__(reserved, prefix)
         self._standalone = standalone
         self._kept: list[Any] = []
         """Whatever is known by its id must stay alive."""
-        self.copied: list[str] = []
         self._secrets = secrets_in((), os.environ)
-        self.variables: dict[str, str] = {}
-        """The secrets that the script reads from its environment in place of holding them, by variable."""
 
     def hide(self, secrets: dict[str, str]) -> None:
         """Further secrets, each with the name under which it was given."""
@@ -84,8 +82,22 @@ class Program(Namespace):
     def _text(self, text: str) -> str:
         secrets = secrets_in([text]) | self._secrets
         parts = split_at_secrets(text, secrets)
-        spelled = [self._read(part, secrets[part]) if at % 2 else repr(part) for at, part in enumerate(parts) if part]
+        spelled = [
+            self._read(part, secrets[part]) if at % 2 else self._with_paths(part)
+            for at, part in enumerate(parts)
+            if part
+        ]
         return " + ".join(spelled) or repr(text)
+
+    def _with_paths(self, text: str) -> str:
+        """Such as "--data=/home/me/data". The Python that runs the script stands for the present one."""
+        if text == sys.executable:
+            return "sys.executable"
+        is_path = lambda part: (
+            part[:1] == "/" and part.count("/") > 1 and pathlib.Path("/", part.split("/")[1]).is_dir()
+        )
+        parts = itertools.groupby(re.split(r"([=:](?!//))", text), is_path)
+        return " + ".join((self.path if path else repr)(own) for path, group in parts if (own := "".join(group)))
 
     def _read(self, secret: str, name: str) -> str:
         wanted = re.sub(r"\W", "_", name).upper()
@@ -162,7 +174,8 @@ class Program(Namespace):
         if kind in _ATOMS:
             return f"float('{value}')" if kind is float and not math.isfinite(value) else repr(value)
         if kind is torch.device or isinstance(value, pathlib.PurePath):
-            return f"{'torch.device' if kind is torch.device else self.imported('pathlib', 'Path')}({str(value)!r})"
+            maker = "torch.device" if kind is torch.device else self.imported("pathlib", "Path")
+            return f"{maker}({self._text(str(value))})"
         if isinstance(value, enum.Enum):
             return f"{self.expression(kind, hint)}[{value.name!r}]"
         members = list(value.values() if kind is dict else value) if kind in (tuple, list, dict) else []

@@ -1,0 +1,1 @@
+"""Ordinary training scripts, and one-line faults that are drawn in them at random."""
