@@ -180,6 +180,11 @@ class InHistory:
             reader = gave.reader if gave.side is own else gave.side.counterpart(gave.reader)
             cause = f"Both sides run this line, but {self._name(gave)} was already different{self._values(gave)}."
             cause += f" It comes from line {source.line.number}." if source else ""
+            ran = {event.line for event in own.other.events}
+            guarded = [each for each in branches if each.gave.side is own and each.event and each.event.line not in ran]
+            if guarded and reader and reader.line in ran:
+                why = f"Only the candidate runs this line, since {self._name(gave)} differs{self._values(gave)}."
+                return self._place(f"{why} It changes {self._wrong(guarded[0].gave)}.", guarded[0].event)
             if self.other_commands and not self.resumed:
                 return self._place(cause, reader)
             return self._place(cause, None, filter(None, [reader, source if gave.side is own else None]))

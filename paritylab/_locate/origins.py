@@ -70,9 +70,8 @@ class Follower:
 
     def _in_pair(self, side: Side, event: Event, name: str, own: Read, other: Read) -> Iterator[Difference]:
         for path, seen in own.leaves.items():
-            expected = other.leaves.get(path, NOTHING)
-            is_comparable = expected is not NOTHING or name == SUBJECT
-            if is_comparable and self._differs(side, name, seen, expected):
+            expected = other.leaves.get(path, next(iter(other.leaves.values()), None) if name == SUBJECT else NOTHING)
+            if expected is not NOTHING and self._differs(side, name, seen, expected):
                 expected = NOTHING if self._other_split and getattr(seen, "learned", False) else expected
                 other_origin = other.origins.get(path, next(iter(other.origins.values()), None))
                 yield Difference(side, event, name, path, seen, expected, own.origins[path], other_origin)

@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import math
+import os
 import pathlib
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -122,6 +124,8 @@ class Summaries:
 
     def of(self, value: Any, place: Any = None) -> dict[str, Leaf]:
         found: dict[str, Leaf] = {}
+        if value is os.environ or value is sys.argv:  # these always differ, and the trail ends where they are read
+            return found
         waiting, seen = deque([("", value, place, 0)]), set()
         while waiting and len(found) < _MOST_LEAVES:
             path, own, place, depth = waiting.popleft()
