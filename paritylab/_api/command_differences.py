@@ -30,7 +30,7 @@ def _options(script: Script) -> dict[str, str]:
             found[flag if flag and not is_program else "command"].append(Path(word).name if is_program else word)
             flag = ""
     variables = {f"${name}": value or "''" for name, value in script.env.items()}
-    variables["revision"] = script.revision or "the working tree"
+    variables["revision"] = re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}$", r"\1", script.revision or "the working tree")
     return {name: shlex.join(values) or "given" for name, values in found.items()} | variables
 
 

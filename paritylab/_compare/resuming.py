@@ -55,11 +55,12 @@ def judge_resumed(
 ) -> None:
     """The checkpoint may be the resumed script's own, and has then drifted from the straight run."""
     gaps = parameter_gaps(state.meter, saved, loaded, [Key(Kind.PARAMETER, name) for name in trained])
-    if rules.same_checkpoint(gaps):
+    keys = saved.keys(Kind.OPTIMIZER)
+    moments = state.meter(loaded, saved, [key for key in keys if key in loaded and not key.is_counter])
+    if rules.same_checkpoint(gaps, moments):
         judge_loaded(state, step, terms, loaded, saved, policy.SAME_CHECKPOINT)
         return
-    keys = saved.keys(Kind.OPTIMIZER)
-    if rules.unrelated_moments(state.meter(loaded, saved, [k for k in keys if k in loaded and not k.is_counter])):
+    if rules.unrelated_moments(moments):
         alive = set(state.nonzero(loaded, [key for key in keys if key in loaded]))
         keys = [key for key in keys if key not in alive]
     judge_loaded(state, step, terms, loaded, saved.only(keys), policy.OTHER_CHECKPOINT)

@@ -185,6 +185,8 @@ class Observer:
         names: dict[nn.Module, str] = {root: root.label} if isinstance(root, Shadow) else modules_in_reach()
         name = names.get(root) or names.get(unwrapped(root)) or type(unwrapped(root)).__name__
         taken = {other.partition(".")[0] for other in self.reader.modules()}
+        if isinstance(root, Shadow):  # a checkpoint's entry "ema" must leave that name to the module `ema`
+            taken |= set(modules_in_reach().values())
         name = next(free for number in range(len(taken) + 1) if (free := f"{name}{number or ''}") not in taken)
         self.network_found(Network(root, f"{name}."))
 

@@ -66,7 +66,7 @@ class InHistory:
         self._split = self.other_split and self.key.kind in _PER_BATCH
         is_state = self.key.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.SETTING)
         of_subject = _AGREES * min(gap, 1) if is_state else least
-        follower = Follower(tolerance, of_subject, self._split, self.resumed)
+        self._follower = follower = Follower(tolerance, of_subject, self._split, self.resumed)
         start = follower.differences(own, seen, expected)
         if self._split and not is_state:
             start = [each for each in start if each.seen.learned or not other.rows.issuperset(each.seen.rows)]
@@ -145,14 +145,16 @@ class InHistory:
         event, gave = shown[0]
         assert event is not None
         earlier = [each for each in events if each.index < event.index]
+        other = self._in_its_place(self._own, event)
         if event.text in self._own.other.texts:
             cause = f"The reference does not run this line at this point. Running it changes {self._wrong(gave)}."
         else:
-            given = "Only the candidate runs this line" + ", and what it reads agrees with the reference" * (
-                not earlier
-            )
-            cause = f"{given}. It makes {self._name(gave)} differ{self._values(gave)}."
-        other = self._in_its_place(self._own, event)
+            cause = f"Only the candidate runs this line. It makes {self._name(gave)} differ{self._values(gave)}."
+        # Lines that were edited together, as when steps are counted from 1, may be at fault only together.
+        inputs = self._follower.differences(self._own, event, other) if other and not self._split else []
+        for each in [each for each in inputs if not each.path and not each.name.endswith(")")][:1]:
+            cause += f" It reads {self._wrong(each)}, which was already different."
+            earlier += filter(None, [self._own.at(each.origin)])
         return self._place(cause, event, earlier, counterpart=other and other.line)
 
     def _of_omitted(self, stop: Stop) -> Place | None:

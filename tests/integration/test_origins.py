@@ -61,6 +61,7 @@ def test_a_norm_that_is_local_to_a_stage_is_proved_and_located():
 def test_state_that_a_resume_loads_wrongly_is_followed_to_its_line(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", "--save"])
     runpy.run_path(str(FILE))
+    assert compare(job(), job("--resume"), 3).verdict == "identical"
     result = compare(job(), job("--resume", MISTAKE="loaded"), 4)
     assert result.first.step == 2 and result.locate().code.endswith("# loaded"), result.locate()
 

@@ -58,7 +58,7 @@ def test_a_job_sees_the_commits_files_beside_untracked_data_and_touches_nothing(
         Script([sys.executable, "../on_new.py"], cwd=repo),
     )
     result = compare(*sides, 1, upcast=False)
-    assert result.first and result.differences["revision"] == (old, "the working tree"), result
+    assert result.first and result.differences["revision"] == (old[:10], "the working tree"), result
     assert everything_in(repo) == before and first != old
 
 

@@ -179,6 +179,8 @@ class JudgedPair:
 
     def _closing(self, pair: Pair, loop: ComparisonLoop, is_short: bool) -> StepRecord:
         record, done = loop.close(), loop.steps_done
+        reported = {(found.step, found.series) for found in self.log.findings}  # the caveats have withdrawn the others
+        record.findings = [found for found in record.findings if (found.step, found.series) in reported]
         record.remarks += self._caveats.closing(self.settings.dropout, is_short)
         remarks, sides = record.remarks, pair[:2]
         remarks.unchecked += pair.other.unread() * (loop.reference not in sides)

@@ -71,9 +71,13 @@ def resumed_from(errors: Sequence[np.ndarray], distances: Sequence[float]) -> tu
     return (int(np.argmin(distances)), False) if stands_out else (0, True)
 
 
-def same_checkpoint(trained: Gaps) -> bool:
-    """Whether a resumed run has loaded the straight run's checkpoint, and not one of its own."""
-    return not trained.keys or bool(same_state(trained.error).mean() >= policy.RESTORED_SHARE)
+def same_checkpoint(trained: Gaps, moments: Gaps) -> bool:
+    """Whether a resumed run has loaded the straight run's checkpoint, and not one of its own.
+
+    Moments with the same bits prove it even if the weights differ, as they do if the average was loaded in their place.
+    """
+    same_moments = bool(moments.norm.any() and not moments.distance.any())
+    return not trained.keys or same_moments or bool(same_state(trained.error).mean() >= policy.RESTORED_SHARE)
 
 
 def unrelated_moments(moments: Gaps) -> bool:
