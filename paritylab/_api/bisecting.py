@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from paritylab._api.run import keeping_latest, remember
 from paritylab._api.scripts import launch_scripts, opened, start_tape, title_of
 from paritylab._core import ParityError, RecipeError, RunError
 from paritylab._core.files import scratch_folder
+from paritylab._core.secrets import redacted, secrets_in
 from paritylab._launch.commands import Command
 from paritylab._launch.revisions import Revision, git
 from paritylab._launch.settings import Settings
@@ -46,11 +48,17 @@ def _commits(script: Script, good: str, bad: str) -> list[Version]:
     ]
 
 
+def _label(script: Script) -> str:
+    if script.env or script.cwd or script.revision:
+        return repr(script)
+    return redacted(shlex.join(script.command), secrets_in(script.command))
+
+
 def _in_order(sides: Sequence[Any]) -> list[Version]:
     sides = [Script(side) if isinstance(side, str) else side for side in sides]
     if len(sides) < 2 or not all(isinstance(side, Script | Recipe) for side in sides):
         raise RecipeError("`bisect` takes two or more commands, Scripts or Recipes, from the good one to the bad one.")
-    labels = [repr(side) if isinstance(side, Script) else title_of(side) for side in sides]
+    labels = [_label(side) if isinstance(side, Script) else title_of(side) for side in sides]
     return [Version(side, labels[at], (at - 1,) if at else ()) for at, side in enumerate(sides)]
 
 

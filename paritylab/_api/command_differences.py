@@ -14,6 +14,10 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and word.lstrip("-")[:1].isalpha()
 
 
+def shortened(revision: str) -> str:
+    return re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}$", r"\1", revision)
+
+
 def _options(script: Script) -> dict[str, str]:
     """Each flag with its value, each variable, and the other words as the "command"."""
     found: dict[str, list[str]] = defaultdict(list)
@@ -30,7 +34,7 @@ def _options(script: Script) -> dict[str, str]:
             found[flag if flag and not is_program else "command"].append(Path(word).name if is_program else word)
             flag = ""
     variables = {f"${name}": value or "''" for name, value in script.env.items()}
-    variables["revision"] = re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}$", r"\1", script.revision or "the working tree")
+    variables["revision"] = shortened(script.revision or "the working tree")
     return {name: shlex.join(values) or "given" for name, values in found.items()} | variables
 
 

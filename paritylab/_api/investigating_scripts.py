@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from paritylab._api.command_differences import command_differences
+from paritylab._api.command_differences import command_differences, shortened
 from paritylab._api.investigating import answer_of
 from paritylab._api.result import NO_RECIPES, Result
 from paritylab._api.run import Run
@@ -138,7 +138,8 @@ class ScriptInvestigator:
         own, other = (traced.files.get(side, {}) for side in ("candidate", "reference"))
         if isinstance(self.given["candidate"], Command):
             place = Edits(own, other).confirmed(place, functools.partial(self._is_mended, finding))
-        return with_texts(place, own, other)
+        revisions = {side: getattr(each, "revision", None) for side, each in self.sides.items()}
+        return with_texts(place, own, other, {side: shortened(each) for side, each in revisions.items() if each})
 
     def _from_anywhere(self, side: str) -> Any:
         given = self.sides[side]

@@ -29,9 +29,10 @@ class Site(Place):
     @classmethod
     def at(cls, place: Place) -> "Site":
         lines = [*place.stack, *place.suspects, *filter(None, [place.counterpart])]
-        return cls(
-            **vars(place), _sources={line.file: _source(line.file, place.texts.get(line.file)) for line in lines}
-        )
+        sources = {line.file: _source(line.file, place.texts.get(line.file)) for line in lines}
+        for file in {line.file for line in place.stack} & place.texts.keys() if place.revision else ():
+            sources[file] = sources[file]._replace(label=f"{sources[file].label} at {place.revision}")
+        return cls(**vars(place), _sources=sources)
 
     @property
     def code(self) -> str:

@@ -44,6 +44,8 @@ class Place:
     error: float = 0.0
     """The relative error of the value that this code hands on."""
     limit: float = 0.0
+    revision: str | None = None
+    """The commit whose lines these are, if the candidate ran on one."""
     texts: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """The files that a job has run, by path. On a revision they are not those on the disk."""
 

@@ -34,11 +34,11 @@ def best_place(by_operators: Place, traced: Traced) -> Place:
     return by_operators
 
 
-def with_texts(place: Place, candidate: Files, reference: Files) -> Place:
-    """The place with the source of its lines. Two revisions of one file get two names."""
+def with_texts(place: Place, candidate: Files, reference: Files, revisions: dict[str, str]) -> Place:
+    """The place with the source of its lines. `revisions` are those of the sides that ran on one."""
     texts = {line.file: candidate[line.file] for line in (*place.stack, *place.suspects) if line.file in candidate}
     if (other := place.counterpart) and (text := reference.get(other.file)) is not None:
         if candidate.get(other.file, text) != text:
-            other = other._replace(file=f"{other.file} (its version)")
+            other = other._replace(file=f"{other.file} at {revisions.get('reference', 'its present state')}")
         texts[other.file] = text
-    return dataclasses.replace(place, counterpart=other, texts=texts)
+    return dataclasses.replace(place, counterpart=other, texts=texts, revision=revisions.get("candidate"))

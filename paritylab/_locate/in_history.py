@@ -66,10 +66,12 @@ class InHistory:
         self._split = self.other_split and self.key.kind in _PER_BATCH
         is_state = self.key.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.SETTING)
         of_subject = _AGREES * min(gap, 1) if is_state else least
-        self._follower = follower = Follower(tolerance, of_subject, self._split, self.resumed)
+        self._follower = follower = Follower(
+            tolerance, of_subject, self._split, self.resumed, self.key.kind is Kind.GRADIENT
+        )
         start = follower.differences(own, seen, expected)
         if self._split and not is_state:
-            start = [each for each in start if each.seen.learned or not other.rows.issuperset(each.seen.rows)]
+            start = [each for each in start if each.seen.computed or not other.rows.issuperset(each.seen.rows)]
             start = [each._replace(name="", other_origin=None) for each in start]
         if not start and self.key.kind is Kind.SETTING:  # the same values, but for other parameters
             origin = next(iter(seen.reads[SUBJECT].origins.values()))
@@ -103,7 +105,7 @@ class InHistory:
         kind, finding, stack = self.key.kind, self.finding, list[Line]()
         part: Part = "start" if self.at_start else _PARTS.get(kind, "loop")
         direction: Direction | None = "backward" if kind is Kind.GRADIENT else "update"
-        direction = None if part in ("start", "input") else "forward" if part == "loss" else direction
+        direction = None if part in ("start", "input", "loss") or kind is Kind.SETTING else direction
         if event and event.in_model:
             part, direction = "module", "forward"
         while event:
@@ -161,10 +163,8 @@ class InHistory:
         event, gave = stop
         assert event is not None
         if own := self._in_its_place(gave.side, event):
-            cause = (
-                f"The reference's line at this point changes {self._name(gave)}, and with this one it stays as it was"
-            )
-            return self._place(f"{cause}{self._values(gave)}.", own, counterpart=event.line)
+            cause = f"This line leaves {self._wrong(gave)} as it was. The reference's line in its place changes it."
+            return self._place(cause, own, counterpart=event.line)
         if event.branches:  # it changes nothing itself
             return None
         cause = f"The reference changes {self._name(gave)} on a line that the candidate does not run at this point."
@@ -212,22 +212,27 @@ class InHistory:
                 f"The gradient is right before this line, and wrong after it. {self.finding.cause}", event
             )
         cause = (
-            f"{self._wrong(gave)} first differs after the line marked ?, which both sides run on values that agree. So "
-            "the difference lies in what that line calls or loads, such as a library, a file or a DataLoader's worker."
+            f"{self._wrong(gave)} first differs after the line marked ?, which both sides run on values that agree. "
+            "It may come from what that line calls or loads, such as a library, a file or a DataLoader's worker."
         )
         return self._place(cause[0].upper() + cause[1:], None, [event])
 
     def _of_trail(self, trail: Trail) -> Place | None:
         own = [stop for stop in trail.own if stop.gave.side is self._own]
-        if own:
-            return self._of_own(own)
-        if trail.own and not (self._split or trail.own[0].gave.is_doubtful):
-            return self._of_omitted(trail.own[0])
+        if any(not stop.gave.by_graph for stop in own):
+            return self._of_own([stop for stop in own if not stop.gave.by_graph])
+        omitted = [stop for stop in trail.own if stop.gave.side is not self._own]
+        if omitted and not (self._split or omitted[0].gave.is_doubtful):
+            return self._of_omitted(omitted[0])
         if trail.swapped and not self._split:
             (event, gave), earlier = trail.swapped[0]
             cause = f"The sides run these two lines in opposite order, which changes {self._wrong(gave)}."
             return self._place(cause, None, [earlier, event])
-        return None if self._split else self._of_ends(trail.ends, trail.branches)
+        # Any trail of a gradient passes backward(), which ends it only if it leads no further.
+        ends = [stop for stop in trail.ends if stop.gave.name != SUBJECT]
+        if own and not ends:
+            return self._of_own(own)
+        return None if self._split else self._of_ends(ends or trail.ends, trail.branches)
 
 
 def _names(event: Event) -> set[str]:

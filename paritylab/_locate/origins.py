@@ -31,6 +31,8 @@ class Difference(NamedTuple):
     other_origin: int | None = None
     is_doubtful: bool = False
     """It was reached through an object's attribute that the statement may never have used."""
+    by_graph: bool = False
+    """Its value agrees. It is followed because the wrong gradient has passed through it."""
 
     @property
     def is_shown(self) -> bool:
@@ -58,21 +60,23 @@ class Trail:
 
 
 class Follower:
-    def __init__(self, tolerance: float, subject_tolerance: float, other_split: bool, resumed: bool) -> None:
+    def __init__(
+        self, tolerance: float, subject_tolerance: float, other_split: bool, resumed: bool, of_gradient: bool
+    ) -> None:
         """With an `other_split` of the batch, most values differ anyway, and only rows of data can be held together."""
         self._tolerance, self._subject_tolerance = tolerance, subject_tolerance
-        self._other_split, self._resumed = other_split, resumed
+        self._other_split, self._resumed, self._of_gradient = other_split, resumed, of_gradient
 
     def _differs(self, side: Side, name: str, seen: Any, expected: Any) -> bool:
         if self._other_split and name != SUBJECT:
-            return isinstance(seen, Numbers) and (seen.learned or not side.other.rows.issuperset(seen.rows))
+            return isinstance(seen, Numbers) and (seen.computed or not side.other.rows.issuperset(seen.rows))
         return not distance(seen, expected) <= (self._subject_tolerance if name == SUBJECT else self._tolerance)
 
     def _in_pair(self, side: Side, event: Event, name: str, own: Read, other: Read) -> Iterator[Difference]:
         for path, seen in own.leaves.items():
             expected = other.leaves.get(path, next(iter(other.leaves.values()), None) if name == SUBJECT else NOTHING)
             if expected is not NOTHING and self._differs(side, name, seen, expected):
-                expected = NOTHING if self._other_split and getattr(seen, "learned", False) else expected
+                expected = NOTHING if self._other_split and getattr(seen, "computed", False) else expected
                 other_origin = other.origins.get(path, next(iter(other.origins.values()), None))
                 yield Difference(side, event, name, path, seen, expected, own.origins[path], other_origin)
 
@@ -84,7 +88,7 @@ class Follower:
             if (named or is_tensor) and all(
                 self._differs(side, name, seen, each) for each in (*named, *alike, NOTHING)
             ):
-                is_shown = bool(seen.rows and not seen.learned) if self._other_split and is_tensor else bool(named)
+                is_shown = bool(seen.rows and not seen.computed) if self._other_split and is_tensor else bool(named)
                 expected = next(reversed(named), None) if is_shown or (named and name == SUBJECT) else NOTHING
                 yield Difference(side, event, name, path, seen, expected, own.origins[path])
 
@@ -135,13 +139,22 @@ class Follower:
                 return stop._replace(event=event), []
             event = caller
 
+    def _graph_inputs(self, side: Side, event: Event) -> Iterator[Difference]:
+        """A loss can have the right value and a wrong gradient, as with advantages whose mean is zero."""
+        for name, (leaves, origins) in (
+            event.reads.items() if side.label == "candidate" and not self._other_split else ()
+        ):
+            for path, seen in leaves.items():
+                if isinstance(seen, Numbers) and seen.computed:
+                    yield Difference(side, event, name, path, seen, NOTHING, origins[path], by_graph=True)
+
     def follow(self, start: list[Difference]) -> Trail:
         trail, waiting, visited = Trail(), deque(start), set()
         while waiting:
             if (gave := self._onward(waiting.popleft(), trail)) is None:
                 continue
             side, event = gave.side, gave.side.at(gave.origin)
-            if event is None:
+            if event is None and not gave.by_graph:
                 trail.ends.append(Stop(None, gave))
             if event is None or (visit := (side.label, event.index, gave.is_shown, gave.seen)) in visited:
                 continue
@@ -150,15 +163,17 @@ class Follower:
             found = [] if side.label == "reference" else self.differences(side, event, counterpart)
             if passed := [each for each in found if each.seen == gave.seen and each.origin != event.index]:
                 found = [each if each.is_shown else each._replace(expected=gave.expected) for each in passed]
-            elif counterpart is None:
+            elif counterpart is None and not (gave.by_graph and event.in_model):
                 stop, conditions = Stop(event, gave), list[Difference]()
                 if event.text in side.other.texts:
                     stop, conditions = self._why_it_runs(stop)
                     found = conditions
                 (trail.branches if conditions else trail.own).append(stop)
                 found = [each._replace(is_doubtful=bool(each.path) and not conditions) for each in found]
-            elif not found:
+            elif not found and not gave.by_graph:
                 trail.ends.append(Stop(event, gave))
+            if not found and (gave.by_graph or (gave.name == SUBJECT and self._of_gradient)) and not event.in_model:
+                found = list(self._graph_inputs(side, event))
             # A tensor or number that differs says more than an attribute of some object beside it.
             plain = [each for each in found if not each.path or isinstance(each.seen, Numbers)]
             found = plain if any(not each.name.endswith("()") for each in plain) else found

@@ -109,6 +109,7 @@ class JobNotes:
     random_advice: str
     """Set if the sides could not draw the same random numbers from the start, so that no error proves a fault."""
     one_substep: bool
+    candidate_follows: bool
     unclipped: Callable[[], Snapshot]
     """The reference's gradients before clipping."""
 
@@ -187,7 +188,9 @@ class AnchoredPass:
     def modules(self) -> ModuleComparison:
         traces = self.candidate.traces and (self.reference.traces or self.rerun_traces(Variation(trace=True)))
         ordered = not self.job or inputs.same_order(*self.job.headers)
-        return ModuleComparison(self.candidate.traces, traces, self.terms, ordered)
+        return ModuleComparison(
+            self.candidate.traces, traces, self.terms, ordered, bool(self.job and self.job.candidate_follows)
+        )
 
     @property
     def same_forward(self) -> bool:

@@ -101,9 +101,19 @@ def _typical_gap(seen: np.ndarray, expected: np.ndarray) -> float:
 class ModuleComparison:
     """The candidate's traces against the reference's on the same state and batch."""
 
-    def __init__(self, candidate: list[Trace], reference: list[Trace], terms: Terms, ordered: bool = True) -> None:
-        """If the rows are not `ordered` alike, values are compared by size and not by position."""
-        self._ordered = ordered
+    def __init__(
+        self,
+        candidate: list[Trace],
+        reference: list[Trace],
+        terms: Terms,
+        ordered: bool = True,
+        twinned_candidate: bool = False,
+    ) -> None:
+        """If the rows are not `ordered` alike, values are compared by size and not by position.
+
+        Twins are reruns of the reference, unless that is a tape. Then there is a `twinned_candidate`.
+        """
+        self._ordered, self._twinned_candidate = ordered, twinned_candidate
         self.candidate, self.reference, self.terms = candidate, reference, terms
         self.expected = {kind: self._joined(reference, kind) for kind in ("outputs", "gradients")}
         # Under tensor parallelism a rank sees a slice of the features, whose projection is of another tensor.
@@ -170,7 +180,8 @@ class ModuleComparison:
         twins = [twin[call][used] for twin in noise if call in twin]
         # Each call is judged twice: by its norm, and by its median position.
         distances = np.array([gap(actual, wanted) for gap in (_gap, _typical_gap)])
-        floors = np.array([max((gap(twin, wanted) for twin in twins), default=0) for gap in (_gap, _typical_gap)])
+        own = actual if self._twinned_candidate else wanted
+        floors = np.array([max((gap(twin, own) for twin in twins), default=0) for gap in (_gap, _typical_gap)])
         found = rules.output_beyond_floor(distances, floors, _size(wanted), actual.size, self.terms)
         return found and Departure(*call, actual, wanted, *found)
 

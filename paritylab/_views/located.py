@@ -48,6 +48,10 @@ def headline(place: Place) -> str:
     where = _PARTS.get(place.part) or module or "the model"
     if place.part == "compiler" and not place.direction:
         where = "the compiled code"
+    elif place.part == "loss" and not place.direction:
+        where = "the code that leads to the loss"
+    elif place.part == "optimizer" and not place.direction:
+        where = "the optimizer's settings"
     elif place.part in ("module", "loss", "compiler"):
         where = f"the {'compiled ' * (place.part == 'compiler')}{place.direction} pass of {where}"
     return f"The fault is in {where}" + (f", at {place.operator}." if place.operator else ".")
@@ -84,6 +88,7 @@ def _remarks(place: Place, sources: Mapping[str, Source], shown: list[Row]) -> l
             f"{'In its place the' if _shown(place) else 'The'} reference runs {_named(counterpart, sources)}"
             + (f": {text}" if text else ".")
         )
+    remarks += ["No line could be shown to be at fault."] * (place.part == "communication" and not place.stack)
     remarks += [f"Called from {_named(line, sources)}." for line in place.stack[1:2]]
     return remarks + [f"These depart on their own too: {listed(place.others)}."] * bool(place.others)
 

@@ -28,7 +28,7 @@ def edited(old, new, *more):
 
 @pytest.mark.parametrize(
     ("mistake", "known_cause"),
-    [("inputs", ""), ("labels", ""), ("coupled", "coupled weight decay"), ("rate", "scheduler rate")],
+    [("inputs", ""), ("labels", ""), ("weights", ""), ("coupled", "coupled weight decay"), ("rate", "scheduler rate")],
 )
 def test_a_wrong_value_is_followed_back_to_its_line(mistake, known_cause):
     result = compare(job(), job(MISTAKE=mistake), 5)

@@ -68,7 +68,7 @@ def test_check_against_a_revision_locates_the_uncommitted_edit(forked, capsys):
     assert main(["check", "--against", "HEAD~1", TRAIN, "--steps=2", "--locate", "--json=out.json"]) == 1
     site = json.loads(Path("out.json").read_text())["site"]
     assert site["code"].endswith("* 1.005") and "the fault is gone" in site["cause"]
-    assert "lib/model.py (its version), line 11" in " ".join(capsys.readouterr().out.split())
+    assert "lib/model.py at HEAD~1, line 11" in " ".join(capsys.readouterr().out.split())
 
 
 def test_bisect_passes_over_rounding_skips_a_crash_and_ends_with_the_line(forked, capsys):
@@ -76,6 +76,7 @@ def test_bisect_passes_over_rounding_skips_a_crash_and_ends_with_the_line(forked
     before = everything_in(".")
     found = paritylab.bisect(TRAIN, good=hashes[0], steps=2)
     assert found.revision == hashes[6] and found.site.code.endswith("* 1.005"), found
+    assert found.result.first.where == "step 0, in the output of 1", found.result
     assert [check.position for check in found.checks[:2]] == [0, 8] and len(found.checks) <= 6
     assert [check.position for check in found.checks if check.outcome == "skipped"] == [4]
     assert everything_in(".") == before

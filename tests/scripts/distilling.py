@@ -57,7 +57,12 @@ for step in range(first, 5):
         with torch.no_grad():
             targets = teacher(inputs)
         logits = model(inputs)
-        (F.cross_entropy(logits, labels) + F.mse_loss(logits, targets)).backward()
+        weights = torch.tensor([1.0, -1.0] * 4)
+        if MISTAKE == "weights":
+            weights = weights * 2  # weights
+        surrogate = (weights * (logits[:, 0] - logits[:, 0].detach())).mean()  # zero, but not its gradient
+        loss = F.cross_entropy(logits, labels) + F.mse_loss(logits, targets) + surrogate
+        loss.backward()
     if MISTAKE != "unclipped":
         nn.utils.clip_grad_norm_(model.parameters(), 0.05)
     optimizer.step()

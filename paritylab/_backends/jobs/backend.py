@@ -229,6 +229,7 @@ class JobBackend(AnchoredTapes):
                 other_streams=self._uses_random_numbers and draws_other_numbers(*self._sides),
                 random_advice=self._random_advice,
                 one_substep=len(follower.substeps(step)) == 1,
+                candidate_follows=follower is self._sides[0],
                 unclipped=lambda: self._sides[1].snapshot(step, (Kind.GRADIENT,), self._substep_of),
             ),
         )

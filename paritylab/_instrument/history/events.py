@@ -23,8 +23,8 @@ class Numbers:
     sketch: np.ndarray | None = field(default=None, compare=False)
     """None if only exact equality counts, as for integers."""
     rows: tuple[int, ...] = field(default=(), compare=False)
-    learned: bool = field(default=False, compare=False)
-    """Whether it depends on a parameter that trains."""
+    computed: bool = field(default=False, compare=False)
+    """Whether autograd has recorded how it was computed."""
     region: Region | None = field(default=None, compare=False)
     """Set for the subject, whose `sketch` holds all the values of this region."""
 

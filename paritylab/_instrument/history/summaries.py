@@ -120,7 +120,7 @@ class Summaries:
         """Of a model or a checkpoint, only the tensor named `subject` is summed up; of an optimizer, that `entry`."""
         parts = subject.split(".")
         self._names, self._entry = [".".join(parts[at:]) for at in range(min(len(parts), 2))], entry
-        self._known: dict[tuple[int, tuple[int, ...]], Numbers] = {}
+        self._known: dict[tuple[int, tuple[int, ...], bool], Numbers] = {}
 
     def of(self, value: Any, place: Any = None) -> dict[str, Leaf]:
         found: dict[str, Leaf] = {}
@@ -156,12 +156,14 @@ class Summaries:
 
     def _numbers(self, value: Tensor | np.ndarray) -> Numbers:
         values, shape = _on_host(_sampled(value)), tuple(value.shape)
-        if (key := (digest_of(values.reshape(-1)), shape)) not in self._known:
+        if (
+            key := (digest_of(values.reshape(-1)), shape, getattr(value, "grad_fn", None) is not None)
+        ) not in self._known:
             whole = Shard(torch.from_numpy(values), Region(values.shape))
             sketched = sketch(whole).numpy() if values.dtype.kind == "f" else None
             has_rows = values.shape == shape and shape and values.size and len(values) <= _MOST_ROWS
             rows = tuple(map(digest_of, values.reshape(len(values), -1))) if has_rows else ()
-            self._known[key] = Numbers(*key, sketched, rows, getattr(value, "requires_grad", False))
+            self._known[key] = Numbers(*key[:2], sketched, rows, key[2])
         return self._known[key]
 
     def _within(self, owner: Any) -> Iterator[tuple[str, Any, Any]]:
