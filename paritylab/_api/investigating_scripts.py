@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from paritylab._api.command_differences import command_differences, shortened
+from paritylab._api.command_differences import shortened
 from paritylab._api.investigating import answer_of
 from paritylab._api.result import NO_RECIPES, Result
 from paritylab._api.run import Run
@@ -94,8 +94,10 @@ class ScriptInvestigator:
         )
 
     def _has_other_flags(self) -> bool:
-        scripts = [each for each in self.sides.values() if isinstance(each, Script)]
-        return len(scripts) == 2 and bool({*command_differences(*scripts)["differing"]} - {"command", "revision"})
+        """Whether the scripts are given other arguments or variables. Their own names do not count."""
+        given = lambda script: ([word for word in script.command[1:] if not word.endswith((".py", ".sh"))], script.env)
+        scripts = [given(each) for each in self.sides.values() if isinstance(each, Script)]
+        return len(scripts) == 2 and scripts[0] != scripts[1]
 
     def _is_mended(self, finding: Finding, files: Files) -> bool | None:
         candidate = self.given["candidate"]

@@ -44,6 +44,8 @@ class Place:
     error: float = 0.0
     """The relative error of the value that this code hands on."""
     limit: float = 0.0
+    is_shared: bool = field(default=False, repr=False)
+    """The reference runs the same line, on other values."""
     revision: str | None = None
     """The commit whose lines these are, if the candidate ran on one."""
     texts: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)

@@ -81,7 +81,7 @@ def _with_known_cause(found: Finding, anchored: AnchoredPass, job: JobNotes, evi
     key, sides = Key(Kind.GRADIENT, found.tensor), (anchored.candidate, anchored.reference)
     signature = Signature(Pattern(found.signature), found.cause)
     if anchored.terms.one_clips and anchored.terms.reference.clips:
-        signature = known_causes.clipping_skipped(signature, evidence, job.unclipped(), key.name)
+        signature = known_causes.clipping_skipped(signature, evidence, key, anchored.candidate, job.unclipped())
     if not signature.known_cause and anchored.origin:
         settings = [side.facts.settings.get(key.name, {}) for side in sides]
         weight = known_causes.weight_of(anchored.origin, key)

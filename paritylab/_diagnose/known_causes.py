@@ -12,6 +12,7 @@ from torch import Tensor
 from paritylab._core import EPSILON, Key, Kind
 from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import Pattern, Signature
+from paritylab._judge import policy
 from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Snapshot
 from paritylab._measure.sketch import sketch
@@ -19,6 +20,7 @@ from paritylab._measure.sums import distance, norm, vectors
 from paritylab._result import Finding
 from paritylab._state import Region, Shard
 
+LOCAL_NORM = "local clipping norm"
 _UNEXPLAINED = 0.03
 """The share of the error that a reproduction may leave."""
 _CLIP_EPSILON = 1e-6
@@ -59,6 +61,10 @@ def _ratio(seen: Tensor, expected: Tensor) -> float:
 
 def mean_of_means(signature: Signature, uneven: list[Header], even: list[Header], unit: str) -> Signature:
     """With the `even` side's weight for each token, the other side's microbatches must give the same loss."""
+    shares = [weight * count for rank in uneven for weight, count in rank["tokens"] if count]
+    if max(shares) > (1 + policy.EVEN_WEIGHTS) * min(shares):
+        cause = "One side gives the tokens of its microbatches or ranks unequal weights, and the other does not."
+        return signature._replace(cause=cause, advice="Check what each microbatch's loss is divided by.")
     parts = [zip(rank.get("tokens", ()), rank.get("part_losses", ())) for rank in uneven]
     weight = next(weight for rank in even for weight, count in rank["tokens"] if count) / len(even)
     reweighted = sum(loss * weight / own for of_rank in parts for (own, count), loss in of_rank if count)
@@ -70,11 +76,19 @@ def mean_of_means(signature: Signature, uneven: list[Header], even: list[Header]
     return signature.before(proved)._replace(known_cause="mean of means")
 
 
-def clipping_skipped(signature: Signature, evidence: Evidence, unclipped: Snapshot, name: str) -> Signature:
-    if not _reproduces(evidence, _sketch_in(unclipped, Key(Kind.GRADIENT, name))):
+def clipping_skipped(signature: Signature, evidence: Evidence, key: Key, seen: Snapshot, raw: Snapshot) -> Signature:
+    """`seen` has the candidate's gradients. Clipping by value may leave some of them alone, so all must fit."""
+    if not (both := _sketches(evidence)) or not _reproduces(evidence, _sketch_in(raw, key.as_kind(Kind.GRADIENT))):
+        return signature
+    pairs = ((_sketch_in(seen, own), _sketch_in(raw, own.as_kind(Kind.GRADIENT))) for own in seen.keys(key.kind))
+    sizes = [
+        (distance(*vectors(a, b)), norm(b)) for a, b in pairs if a is not None and b is not None and a.shape == b.shape
+    ]
+    remains, total = (math.hypot(*each) for each in zip(*sizes))
+    if remains / total > max(_UNEXPLAINED * distance(*vectors(*both)), evidence.limit) / (norm(both[0]) or 1):
         return signature
     return signature._replace(
-        cause="The candidate does not clip it: its optimizer gets the gradient that the reference has before clipping.",
+        cause="The candidate's gradients are not clipped: they are those that the reference has before clipping.",
         advice="Clip between backward() and step(), and check the limit. A generator of parameters works only once.",
         known_cause="clipping skipped",
     )
@@ -108,7 +122,7 @@ def local_clipping(signature: Signature, evidence: Evidence, raw: Snapshot, spli
         cause=f"Each rank clips by the norm of its own gradients ({math.sqrt(squares[rank]):.4g} on rank {rank}), and "
         f"not by that of the whole model ({math.sqrt(total):.4g}).",
         advice="Add up the squared norms over all shards and stages before clipping, or use the wrapper's own method.",
-        known_cause="local clipping norm",
+        known_cause=LOCAL_NORM,
     )
 
 

@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from paritylab._core.site import text_of
 from paritylab._instrument.tracing.distances import gap
 from paritylab._instrument.tracing.trace import Call, Crossing, Gate, Operation, OperatorTrace, Role
 from paritylab._locate.departures import Pair
@@ -89,3 +90,31 @@ def other_arguments(pair: Pair, call: Call) -> list[Argument]:
     # A count of rows is smaller in each microbatch of a split batch.
     counts = lambda each: len(pair.guide.microbatches) > 1 and type(each.seen) is int
     return [each for each in both if _differ(pair, *each[1:]) and not counts(each)]
+
+
+def other_constants(candidate: Operation, reference: Operation) -> list[Argument]:
+    if not candidate.invocation or not reference.invocation:
+        return []
+    seen, expected = (dict(enumerate(args)) | more for _, args, more in (candidate.invocation, reference.invocation))
+    return [
+        Argument(f"{'argument ' * isinstance(key, int)}{key}", seen.get(key), expected.get(key))
+        for key in dict.fromkeys([*seen, *expected])
+        if seen.get(key) != expected.get(key) and "Slot(" not in repr((seen.get(key), expected.get(key)))
+    ]
+
+
+def on_same_line(pair: Pair, operation: Operation) -> Operation | None:
+    """The reference's run of this operator from a line with the same text, in the same module."""
+    place = lambda each: (each.name, each.scope, each.role, *map(text_of, each.stack[:1]))
+    alike = (each for each in pair.reference.operations if each.name == operation.name)
+    return next((each for each in alike if place(each) == place(operation)), None) if operation.stack else None
+
+
+def other_numbers(pair: Pair, candidate: Operation, reference: Operation) -> list[Argument]:
+    """The constants that differ between two runs of an operator, and inputs of one element that no gradient reaches."""
+    found = other_constants(candidate, reference)
+    for position, (own, other) in enumerate(zip(candidate.inputs, reference.inputs)):
+        values = pair.candidate.values[own], pair.reference.values[other]
+        numbers = [v.tensor.item() for v in values if v.tensor is not None and v.tensor.numel() == 1 and not v.learned]
+        found += [Argument(f"argument {position}", *numbers)] if len({*numbers}) == 2 else []
+    return found

@@ -1,37 +1,38 @@
 """Choosing among what a script's reruns have shown, so that a line is named only on evidence."""
 
 import dataclasses
+from typing import Any
 
 from paritylab._core import Place
 from paritylab._locate.edits import Files
 from paritylab._locate.in_jobs import Traced
 
+_IN_MODEL = ("module", "compiler")
 
-def _without_line(place: Place, cause: str) -> Place:
-    suspects = (*place.stack[:1], *place.suspects)
-    return dataclasses.replace(place, part="unknown", cause=cause, operator=None, stack=(), suspects=suspects)
+
+def _without_line(place: Place) -> Place:
+    """What is shown of a module still holds: its inputs agree, and its results do not."""
+    part = place.part if place.part in _IN_MODEL else "unknown"
+    return dataclasses.replace(place, part=part, operator=None, stack=(), suspects=(*place.stack[:1], *place.suspects))
 
 
 def best_place(by_operators: Place, traced: Traced) -> Place:
     """`by_operators` is from the passes or the writes. It sees inside libraries, but not where a value came from."""
-    history = traced.in_history
-    is_shared = bool(by_operators.stack) and by_operators.stack[0] in traced.shared
+    history, line = traced.in_history, by_operators.stack[:1]
+    is_shared = by_operators.is_shared or bool({*line} & traced.shared)
+    is_in_module = by_operators.part in _IN_MODEL
     if history and history.stack:
-        if by_operators.stack[:1] == history.stack[:1]:
-            cause = by_operators.cause if by_operators.part == "module" and not is_shared else history.cause
-            counterpart = history.counterpart or by_operators.counterpart
-            return dataclasses.replace(by_operators, cause=cause, counterpart=counterpart)
-        is_in_module = by_operators.part in ("module", "compiler") and by_operators.stack
-        return by_operators if is_in_module and (history.part == "module" or not is_shared) else history
-    if by_operators.part in ("module", "compiler", "communication"):
-        return by_operators
-    if history and (history.counterpart or is_shared or not by_operators.stack):
+        if line == history.stack[:1]:
+            cause = by_operators.cause if is_in_module and not is_shared else history.cause
+            own: Any = {"counterpart": history.counterpart or by_operators.counterpart, "is_shared": history.is_shared}
+            return dataclasses.replace(by_operators, cause=cause, **own)
+        if not (is_in_module and line) or (is_shared and history.part != "module") or by_operators.is_shared:
+            return history
+    if is_in_module or by_operators.part == "communication":
+        return _without_line(by_operators) if by_operators.is_shared else by_operators
+    if history and (history.counterpart or is_shared or not line):
         return history
-    if is_shared and by_operators.part != "loop":
-        return _without_line(
-            by_operators, f"{by_operators.cause} The reference runs the same line, so an input differs."
-        )
-    return by_operators
+    return _without_line(by_operators) if is_shared else by_operators
 
 
 def with_texts(place: Place, candidate: Files, reference: Files, revisions: dict[str, str]) -> Place:

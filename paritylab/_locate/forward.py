@@ -152,7 +152,7 @@ class Forward(Segment):
             for other in reference_ready:
                 if other.name == operation.name and len(other.inputs) == len(operation.inputs):
                     same_line = other.stack[:1] == operation.stack[:1]
-                    if arguments := _other_arguments(operation, other):
+                    if arguments := calls.other_constants(operation, other):
                         why = f"gives another result: {'; '.join(map(str, arguments))}"
                         return Blame(operation, why, [], other, settings=[each[1:] for each in arguments])
                     if same_line or len(operations) == 1:
@@ -218,17 +218,6 @@ def _is_constant(side: OperatorTrace, operation: Operation) -> bool:
 def _layouts(side: OperatorTrace, values: Iterable[int]) -> set[tuple[torch.Size, bool]]:
     tensors = (side.values[value].tensor for value in values)
     return {(tensor.shape, tensor.is_floating_point()) for tensor in tensors if tensor is not None}
-
-
-def _other_arguments(candidate: Operation, reference: Operation) -> list[calls.Argument]:
-    if not candidate.invocation or not reference.invocation:
-        return []
-    seen, expected = (dict(enumerate(args)) | more for _, args, more in (candidate.invocation, reference.invocation))
-    return [
-        calls.Argument(f"{'argument ' * isinstance(key, int)}{key}", seen.get(key), expected.get(key))
-        for key in dict.fromkeys([*seen, *expected])
-        if seen.get(key) != expected.get(key) and "Slot(" not in repr((seen.get(key), expected.get(key)))
-    ]
 
 
 def _computes_something_else(trace: OperatorTrace, operation: Operation) -> bool:

@@ -5,9 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from paritylab._core import GRADIENTS, Key, Kind, Line, Place
+from paritylab._core import Key, Kind, Line, Place
 from paritylab._core.secrets import redacted
 from paritylab._core.site import Direction, Part
+from paritylab._diagnose.known_causes import LOCAL_NORM
 from paritylab._instrument.history.events import COMPARED, SUBJECT, Event, History, Numbers
 from paritylab._locate.histories import Side, distance, marks
 from paritylab._locate.origins import Difference, Follower, Stop, Trail
@@ -187,8 +188,10 @@ class InHistory:
             if guarded and reader and reader.line in ran:
                 why = f"Only the candidate runs this line, since {self._name(gave)} differs{self._values(gave)}."
                 return self._place(f"{why} It changes {self._wrong(guarded[0].gave)}.", guarded[0].event)
-            if self.other_commands and not self.resumed:
-                return self._place(cause, reader)
+            # Sides that split the batch differently also differ in numbers that are right, such as that of the ranks.
+            if self.other_commands and not (self.resumed or self.other_split):
+                return self._place(cause, reader, is_shared=True)
+            cause += " That may be right, since the sides split the batch differently." * self.other_split
             return self._place(cause, None, filter(None, [reader, source if gave.side is own else None]))
         if len(ends) > 1 and len({stop.event and stop.event.line for stop in ends}) > 1:
             names = ", ".join(dict.fromkeys(self._wrong(stop.gave) for stop in ends[:4]))
@@ -207,7 +210,7 @@ class InHistory:
             return dataclasses.replace(self._place(cause), part="start", direction=None)
         if event is None or self._split or gave.side is not self._own:
             return None
-        if gave.name == SUBJECT and self.key.kind in GRADIENTS and SUBJECT in event.reads and self.finding.known_cause:
+        if gave.name == SUBJECT and self.finding.known_cause == LOCAL_NORM:
             return self._place(
                 f"The gradient is right before this line, and wrong after it. {self.finding.cause}", event
             )

@@ -6,9 +6,9 @@ from typing import Any
 
 from paritylab._core import Key, Kind, Line, Place
 from paritylab._core.site import Direction, Part
-from paritylab._instrument.tracing.trace import LOSS_GATE, Gate, Scope
+from paritylab._instrument.tracing.trace import LOSS_GATE, Gate, Role, Scope
 from paritylab._locate.backward import Backward
-from paritylab._locate.calls import crossing_of
+from paritylab._locate.calls import crossing_of, on_same_line, other_numbers
 from paritylab._locate.departures import Departure
 from paritylab._locate.forward import Forward
 from paritylab._locate.segments import Blame
@@ -71,6 +71,13 @@ def place_of(step: int, found: list[Departure], with_operators: bool = True) -> 
         scope = _common([each.scope for each in (blame.operation, *blame.suspects)])
         name = blame.operation.name + f" (of {blame.operation.library})" * bool(blame.operation.library)
         cause, lines = f"{cause} There, {name} {blame.why}.", _lines(blame, first)
+        is_operator = blame.operation.role is Role.OPERATOR and not (blame.stack or blame.is_proven)
+        if is_operator and (same := on_same_line(first.pair, blame.operation)):
+            given = "; ".join(map(str, other_numbers(first.pair, blame.operation, same))) * (not blame.settings)
+            cause += (
+                f" Both sides run this line, so a value that it reads was already different{': ' * bool(given)}{given}."
+            )
+            lines["is_shared"] = True
     elif first.is_handed_in and isinstance(first.at, Gate):
         cause = f"{cause} The call is given another tensor than in the reference."
         lines = {"stack": first.pair.candidate.crossings[first.at].stack}

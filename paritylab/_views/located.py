@@ -42,6 +42,8 @@ def headline(place: Place) -> str:
         return f"No code could be shown to be at fault at step {place.step}."
     if not place.stack and place.counterpart and not place.suspects and place.part != "module":
         return "The candidate leaves out a line of the reference."
+    if place.is_shared and place.stack and not place.module:
+        return "The sides run the same line on different values."
     if place.part == "edit":
         return "The fault is in an edited line." if place.stack else "The fault is among some edited lines."
     module = f"{place.module} ({place.module_class})" if place.module_class else place.module

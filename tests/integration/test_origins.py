@@ -47,6 +47,11 @@ def test_skipped_clipping_is_proved_and_the_line_that_is_left_out_is_shown():
     assert result.locate().line is None and "clip_grad_norm_(model.parameters(), 0.05)" in repr(result.locate())
 
 
+def test_clipping_that_leaves_only_some_gradients_alone_is_not_called_skipped():
+    first = compare(job(), job(MISTAKE="by value"), 1).first
+    assert (first.tensor, first.known_cause) == ("2.bias.clipped", "")
+
+
 def test_a_mean_of_means_is_proved_from_the_losses():
     assert compare(job("--labels-only"), job("--parts"), 2).first.known_cause == "mean of means"
 

@@ -63,7 +63,9 @@ for step in range(first, 5):
         surrogate = (weights * (logits[:, 0] - logits[:, 0].detach())).mean()  # zero, but not its gradient
         loss = F.cross_entropy(logits, labels) + F.mse_loss(logits, targets) + surrogate
         loss.backward()
-    if MISTAKE != "unclipped":
+    if MISTAKE == "by value":
+        nn.utils.clip_grad_value_(model[0].parameters(), 0.01)
+    elif MISTAKE != "unclipped":
         nn.utils.clip_grad_norm_(model.parameters(), 0.05)
     optimizer.step()
     scheduler.step()
