@@ -60,8 +60,10 @@ class InHistory:
         if not found:
             return None
         (candidate, reference), (seen, expected, gap) = max(found, key=lambda each: each[1][2])
-        self._own = own = Side("candidate", candidate.events[: seen.index + 1])
-        own.other = other = Side("reference", reference.events[: expected.index + 1])
+        # A follower's tensors are overwritten once they are compared. Its inputs are not.
+        until = lambda mark: None if self.key.kind is Kind.INPUT else mark.index + 1
+        self._own = own = Side("candidate", candidate.events[: until(seen)])
+        own.other = other = Side("reference", reference.events[: until(expected)])
         other.other = own
         self.shared = {event.line for event in own.events if event.text in other.texts}
         self._split = self.other_split and self.key.kind in _PER_BATCH
@@ -225,7 +227,9 @@ class InHistory:
         if any(not stop.gave.by_graph for stop in own):
             return self._of_own([stop for stop in own if not stop.gave.by_graph])
         omitted = [stop for stop in trail.own if stop.gave.side is not self._own]
-        if omitted and not (self._split or omitted[0].gave.is_doubtful):
+        # However the batch is split, a gradient has to be cleared.
+        clears = lambda gave: gave.name == SUBJECT and not distance(gave.seen, None)
+        if omitted and not omitted[0].gave.is_doubtful and (not self._split or clears(omitted[0].gave)):
             return self._of_omitted(omitted[0])
         if trail.swapped and not self._split:
             (event, gave), earlier = trail.swapped[0]

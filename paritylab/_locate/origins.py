@@ -121,6 +121,8 @@ class Follower:
         if made and same and earlier and same.index < changed.index and earlier.index < made.index:
             trail.swapped.append((Stop(made, difference), earlier))
             return None
+        if earlier and is_old and (made is None or made.index < earlier.index):  # here, that line changed nothing
+            return difference._replace(origin=earlier.index)
         return difference
 
     def _why_it_runs(self, stop: Stop) -> tuple[Stop, list[Difference]]:
@@ -132,7 +134,12 @@ class Follower:
             for earlier in side.in_same_call(event):
                 if counterpart := side.counterpart(earlier):
                     decides = [each for each in alone if each.branches and each.text not in side.other.texts]
-                    found = self.differences(side, earlier, counterpart) if earlier.branches and not decides else []
+                    both = (
+                        (side, earlier, counterpart)
+                        if side.label == "candidate"
+                        else (side.other, counterpart, earlier)
+                    )
+                    found = self.differences(*both) if earlier.branches and not decides else []
                     return stop._replace(event=[event, *decides][-1]), found
                 alone.append(earlier)
             if (caller := side.at(event.caller)) is None or side.counterpart(caller):

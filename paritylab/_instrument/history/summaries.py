@@ -1,6 +1,7 @@
 """Summaries of a script's variables. Nothing here calls the script's code: no property, `__len__` or `__repr__`."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -28,7 +29,9 @@ _MOST_LEAVES, _MOST_ITEMS, _DEPTH = 128, 48, 4
 _MOST_ELEMENTS, _BLOCKS, _MOST_ROWS = 1 << 20, 16, 4096
 """A larger tensor, such as a data set, is represented by some blocks of its elements."""
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
-_CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, type)
+_BOUND = (types.FunctionType, functools.partial)
+"""Functions, which may have settings bound to them."""
+_CODE = (types.ModuleType, types.BuiltinFunctionType, types.MethodType, type)
 ABSENT = object()
 
 
@@ -59,7 +62,9 @@ def resolved(access: Access, variable: Any) -> tuple[str, Any, Any]:
             if key != "grad" or not value.is_leaf:
                 break
             inner = value.grad
-        elif (inner := dict.get(members(value), key, ABSENT)) is ABSENT or isinstance(inner, _CODE[1:]):
+        elif (inner := dict.get(members(value), key, ABSENT)) is ABSENT or isinstance(
+            inner, (types.FunctionType, *_CODE[1:])
+        ):
             break
         name, value, place = name + _spelled(value, key), inner, (id(value), key)
     return name, value, place
@@ -67,6 +72,15 @@ def resolved(access: Access, variable: Any) -> tuple[str, Any, Any]:
 
 def _spelled(owner: Any, key: Any) -> str:
     return f"[{key!r}]" if isinstance(owner, dict | list | tuple | deque) else f".{key}"
+
+
+def _bound_in(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, functools.partial):
+        yield from function.keywords.items()
+        return
+    while inner := vars(function).get("__wrapped__"):  # as under torch.no_grad()
+        function = inner
+    yield from zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()))
 
 
 def memory_of(value: Tensor | np.ndarray) -> int:
@@ -146,12 +160,12 @@ class Summaries:
         if is_plain(value) or (issubclass(kind, np.ndarray) and value.dtype.kind in "biuf"):
             return Leaf(self._numbers(value), place, memory_of(value))
         if kind is torch.Generator:
-            return Leaf(Numbers(digest_of(value.get_state().numpy()), ()), place)
+            return Leaf(Numbers(digest_of(value.get_state().numpy()), ()), place, id(value))
         if kind is random.Random:
-            return Leaf(Numbers(hash(value.getstate()[1]), ()), place)
+            return Leaf(Numbers(hash(value.getstate()[1]), ()), place, id(value))
         if kind in (np.random.Generator, np.random.RandomState):
             state = value.bit_generator.state if kind is np.random.Generator else value.get_state(legacy=False)
-            return Leaf(Numbers(_state_digest(state["state"]), ()), place)
+            return Leaf(Numbers(_state_digest(state["state"]), ()), place, id(value))
         return None
 
     def _numbers(self, value: Tensor | np.ndarray) -> Numbers:
@@ -170,6 +184,10 @@ class Summaries:
         """Each member's path, key and value."""
         if isinstance(owner, nn.Module):
             yield from self._within_module(owner)
+            return
+        if isinstance(owner, _BOUND):
+            yield "", callable, "a function"
+            yield from ((f"'s {name}", name, each) for name, each in _bound_in(owner) if type(each) in _SCALARS)
             return
         if isinstance(owner, list | tuple | deque | dict):
             base: Any = next(kind for kind in (list, tuple, deque, dict) if isinstance(owner, kind))
@@ -197,8 +215,8 @@ class Summaries:
             return
         modules = dict(named_modules(unwrapped(module)))
         yield ".training", "mode", all(each.training for each in modules.values())
-        for key, each in vars(module).items() if len(modules) == 1 else ():
-            if type(each) in _SCALARS and not key.startswith("_") and key != "training":
+        for key, each in vars(module).items():
+            if type(each) in (*_SCALARS, *_BOUND) and not key.startswith("_") and key != "training":
                 yield f".{key}", key, each
         for owner, _, attribute in (name.rpartition(".") for name in self._names):
             if isinstance(tensor := members(modules.get(owner)).get(attribute), Tensor):
