@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from paritylab._core import Key, Kind, Line, Place
-from paritylab._core.secrets import redacted
+from paritylab._core.secrets import redacted, secrets_in
 from paritylab._core.site import Direction, Part
 from paritylab._diagnose.known_causes import LOCAL_NORM
 from paritylab._instrument.history.events import COMPARED, SUBJECT, Event, History, Numbers
 from paritylab._locate.histories import Side, distance, marks
-from paritylab._locate.origins import Difference, Follower, Stop, Trail
+from paritylab._locate.origins import Difference, Stop, Trail, TrailFinder
 from paritylab._result import Finding, place_named
 
 _AGREES = 0.2
@@ -69,17 +70,17 @@ class InHistory:
         self._split = self.other_split and self.key.kind in _PER_BATCH
         is_state = self.key.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.SETTING)
         of_subject = _AGREES * min(gap, 1) if is_state else least
-        self._follower = follower = Follower(
+        self._finder = finder = TrailFinder(
             tolerance, of_subject, self._split, self.resumed, self.key.kind is Kind.GRADIENT
         )
-        start = follower.differences(own, seen, expected)
+        start = finder.differences(own, seen, expected)
         if self._split and not is_state:
             start = [each for each in start if each.seen.computed or not other.rows.issuperset(each.seen.rows)]
             start = [each._replace(name="", other_origin=None) for each in start]
         if not start and self.key.kind is Kind.SETTING:  # the same values, but for other parameters
             origin = next(iter(seen.reads[SUBJECT].origins.values()))
             start = [Difference(own, seen, SUBJECT, "", None, None, origin)]
-        return self._of_trail(follower.follow(start)) if start else None
+        return self._of_trail(finder.follow(start)) if start else None
 
     # Words
 
@@ -99,6 +100,9 @@ class InHistory:
         if not difference.is_shown or isinstance(seen, Numbers) or isinstance(expected, Numbers):
             return ""
         shown = (f"{each:.7g}" if type(each) is float else repr(each)[:80] for each in (seen, expected))
+        name = re.sub(r"\W+", "_", difference.name + difference.path).strip("_")
+        if any(secrets_in((), {name: each}) for each in (seen, expected) if isinstance(each, str)):
+            return ""
         return redacted(" ({}, against {} in the reference)".format(*shown), self.secrets)
 
     def _wrong(self, difference: Difference) -> str:
@@ -125,13 +129,12 @@ class InHistory:
     def _in_its_place(self, side: Side, event: Event) -> Event | None:
         """The other side's own statement at the same point, if there is just one that has to do with this one."""
         other = side.other
-        anchor = next(filter(None, map(side.counterpart, side.in_same_call(event))), None)
-        caller = side.counterpart(side.at(event.caller))
-        if anchor is None and caller is None:
+        before = next(filter(None, map(side.counterpart, side.in_same_call(event))), None)
+        if (start := before or side.counterpart(side.at(event.caller))) is None:
             return None
-        found, previous = [], anchor.index if anchor else None
-        for each in other.events[(anchor or caller).index + 1 :]:  # type: ignore[union-attr]
-            if each.previous == previous and each.text != COMPARED and (anchor or each.caller == caller.index):  # type: ignore[union-attr]
+        found, previous = [], before.index if before else None
+        for each in other.events[start.index + 1 :]:
+            if each.previous == previous and each.text != COMPARED and (before or each.caller == start.index):
                 if other.counterpart(each):
                     break
                 found.append(each)
@@ -140,7 +143,7 @@ class InHistory:
         return related[0] if len({each.line for each in related}) == 1 else None
 
     def _of_own(self, stops: list[Stop]) -> Place:
-        stops = sorted(stops, key=lambda stop: stop.event.index)  # type: ignore[union-attr]
+        stops = sorted(stops, key=lambda stop: stop.event.index if stop.event else 0)
         events = [stop.event for stop in stops if stop.event]
         shown = [stop for stop in stops if stop.gave.is_shown]
         is_unclear = self._split and len({event.line for event in events}) > 1 and shown[:1] != stops[:1]
@@ -156,7 +159,7 @@ class InHistory:
         else:
             cause = f"Only the candidate runs this line. It makes {self._name(gave)} differ{self._values(gave)}."
         # Lines that were edited together, as when steps are counted from 1, may be at fault only together.
-        inputs = self._follower.differences(self._own, event, other) if other and not self._split else []
+        inputs = self._finder.differences(self._own, event, other) if other and not self._split else []
         for each in [each for each in inputs if not each.path and not each.name.endswith(")")][:1]:
             cause += f" It reads {self._wrong(each)}, which was already different."
             earlier += filter(None, [self._own.at(each.origin)])
@@ -193,6 +196,7 @@ class InHistory:
             # Sides that split the batch differently also differ in numbers that are right, such as that of the ranks.
             if self.other_commands and not (self.resumed or self.other_split):
                 return self._place(cause, reader, is_shared=True)
+            cause += " Check that the resume restores it." * self.resumed
             cause += " That may be right, since the sides split the batch differently." * self.other_split
             return self._place(cause, None, filter(None, [reader, source if gave.side is own else None]))
         if len(ends) > 1 and len({stop.event and stop.event.line for stop in ends}) > 1:

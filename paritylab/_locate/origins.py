@@ -59,7 +59,7 @@ class Trail:
     """Statements that are run because a condition on the trail came out differently."""
 
 
-class Follower:
+class TrailFinder:
     def __init__(
         self, tolerance: float, subject_tolerance: float, other_split: bool, resumed: bool, of_gradient: bool
     ) -> None:
@@ -148,9 +148,9 @@ class Follower:
 
     def _graph_inputs(self, side: Side, event: Event) -> Iterator[Difference]:
         """A loss can have the right value and a wrong gradient, as with advantages whose mean is zero."""
-        for name, (leaves, origins) in (
-            event.reads.items() if side.label == "candidate" and not self._other_split else ()
-        ):
+        if side.label == "reference" or self._other_split:
+            return
+        for name, (leaves, origins) in event.reads.items():
             for path, seen in leaves.items():
                 if isinstance(seen, Numbers) and seen.computed:
                     yield Difference(side, event, name, path, seen, NOTHING, origins[path], by_graph=True)

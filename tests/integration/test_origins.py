@@ -41,6 +41,15 @@ def test_the_same_line_on_other_values_names_the_value_and_not_the_optimizer():
     assert site.code.endswith("# decay") and "`DECAY` was already different (0.8, against 0.9" in site.cause, site
 
 
+def test_a_secret_on_the_trail_is_not_shown():
+    reading = "api_token = open(sys.argv[1]).read()\nDECAY = len(api_token) / 20"
+    Path("train.py").write_text(FILE.read_text().replace('DECAY = float(os.environ.get("DECAY", 0.9))', reading))
+    for name, token in (("a", "hunter2hunter2"), ("b", "hunter2hunter222")):
+        Path(name).write_text(token)
+    told = repr(compare(job("a", file="train.py"), job("b", file="train.py"), 1).locate())
+    assert "`api_token` was already different" in told and "hunter2" not in told
+
+
 def test_skipped_clipping_is_proved_and_the_line_that_is_left_out_is_shown():
     result = compare(job(), job(MISTAKE="unclipped"), 2)
     assert result.first.known_cause == "clipping skipped", result

@@ -10,7 +10,7 @@ from torch import nn
 from paritylab._core import GRADIENTS, Key, Kind, named_tensors
 from paritylab._instrument.about import rank_and_size
 from paritylab._instrument.action import Action
-from paritylab._instrument.history.events import History
+from paritylab._instrument.history.events import History, Numbers
 from paritylab._instrument.history.recording import Recorder
 from paritylab._instrument.history.summaries import Leaf, Summaries, memory_of, whole_numbers
 from paritylab._instrument.observer import Observer
@@ -19,8 +19,10 @@ from paritylab._instrument.substep import SubStep
 from paritylab._instrument.taping.plan import Plan, Probe
 from paritylab._instrument.tracing import job_passes
 from paritylab._instrument.tracing.values import unseen
+from paritylab._measure.sketch import as_real
 from paritylab._state import Shard, Shards, read_buffers, read_gradients, read_parameters, read_state
 from paritylab._store.downloads import Later
+from paritylab._store.summaries import Held, digests
 
 _PASSED = (Kind.INPUT, Kind.OUTPUT, Kind.LOSS)
 """Subjects that are arguments of a call, and not state."""
@@ -33,6 +35,7 @@ class KeepHistory(Recorder, Action):
         self._plan, self._key, self._at_start = plan, Key(Kind(probe.key[0]), *probe.key[1:]), probe.at_start
         super().__init__(job, Summaries(self._key.name, self._key.entry or "step"), plan.skip)
         self._optimizers: list[Any] = []
+        self._versions: dict[int, Numbers] = {}
         self._has_started = False
 
     def begin(self, patches: Patches) -> None:
@@ -69,7 +72,10 @@ class KeepHistory(Recorder, Action):
         if (shard := self._shard()) is None:
             is_held = key.kind in GRADIENTS and key.name in job.reader.parameters()
             return {"": Leaf(None, None)} if is_held else None
-        return {"": Leaf(whole_numbers(shard), None, memory_of(shard.values))}
+        # This runs after every statement, so the tensor is copied to the host only if its digest has changed.
+        if (digest := digests([Held.of(as_real(shard))])[0]) not in self._versions:
+            self._versions[digest] = whole_numbers(shard)
+        return {"": Leaf(self._versions[digest], None, memory_of(shard.values))}
 
     def last_origin(self, leaf: Leaf) -> int | None:
         if leaf.memory and (shard := self._shard()):  # variables hold it as a summary, and not whole
