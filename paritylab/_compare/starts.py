@@ -48,7 +48,8 @@ def without_lone_networks(candidate: Start, reference: Start, prefixes: Iterable
     further = tuple(prefixes)
 
     def trimmed(side: Start, other: Start) -> Start:
-        lone = tuple(prefix for prefix in further if not any(name.startswith(prefix) for name in other.shapes))
+        names = [key.name for key in other.state.keys(Kind.PARAMETER, Kind.BUFFER)]  # a loss has only buffers
+        lone = tuple(prefix for prefix in further if not any(name.startswith(prefix) for name in names))
         kept = side.state.only(key for key in side.state.layout if not key.name.startswith(lone))
         return dataclasses.replace(side, state=kept)
 

@@ -56,6 +56,8 @@ class Side:
         else:
             found = other._in_step[1].get((None, *own, number))
         # A resumed job sets itself up in its first step, and the job that it is compared with long before.
+        if found is None and event.step < 0 and self._before_start.get(event.text) is event and not other._before_start:
+            return other._in_step[1].get((None, 0, event.text, 0))
         return found or (other._before_start.get(event.text) if event.step == number == 0 else None)
 
     @functools.cached_property

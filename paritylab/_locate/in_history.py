@@ -169,7 +169,7 @@ class InHistory:
         event, gave = stop
         assert event is not None
         if own := self._in_its_place(gave.side, event):
-            cause = f"This line leaves {self._wrong(gave)} as it was. The reference's line in its place changes it."
+            cause = f"The reference's line in its place sets {self._wrong(gave)}, and this line does not do the same."
             return self._place(cause, own, counterpart=event.line)
         if event.branches:  # it changes nothing itself
             return None

@@ -142,7 +142,9 @@ class TrailFinder:
                     found = self.differences(*both) if earlier.branches and not decides else []
                     return stop._replace(event=[event, *decides][-1]), found
                 alone.append(earlier)
-            if (caller := side.at(event.caller)) is None or side.counterpart(caller):
+            if (caller := side.at(event.caller)) is None:  # the two histories have nothing in common up to here
+                return stop._replace(gave=stop.gave._replace(is_doubtful=True)), []
+            if side.counterpart(caller):
                 return stop._replace(event=event), []
             event = caller
 

@@ -80,6 +80,33 @@ def test_state_that_a_resume_loads_wrongly_is_followed_to_its_line(monkeypatch):
     assert result.first.step == 2 and result.locate().code.endswith("# loaded"), result.locate()
 
 
+def test_a_lost_optimizer_state_is_no_earlier_step_if_both_sides_resume(monkeypatch):
+    """The average comes into view after its first update, by when the two sides' differ."""
+    text = FILE.read_text().replace(
+        "for step in", "kept = [1.01 * each.data for each in model.parameters()]\nfor step in"
+    )
+    text = text.replace(
+        "    scheduler.step()\n    if",
+        "    torch._foreach_lerp_(kept, [p.data for p in model.parameters()], 0.5)\n    if",
+    )
+    Path("right.py").write_text(text)
+    Path("wrong.py").write_text(text.replace('("optimizer", optimizer), ', ""))
+    monkeypatch.setattr(sys, "argv", ["", "--save"])
+    runpy.run_path("right.py")
+    result = compare(job("--resume", file="right.py"), job("--resume", file="wrong.py"), 3)
+    assert (result.first.step, result.first.rule) == (0, "one_sided_state") and "resumes" not in repr(result), result
+
+
+def test_other_class_weights_in_a_loss_module_are_found():
+    for name, weight in (("a.py", 2.0), ("b.py", 3.0)):
+        built = f"criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 1.0, {weight}]))\nfor step in"
+        Path(name).write_text(FILE.read_text().replace("for step in", built).replace("F.cross_entropy", "criterion"))
+    assert (
+        compare(job(file="a.py"), job(file="b.py"), 1).first.where
+        == "step 0, in the starting value of criterion.weight"
+    )
+
+
 def test_among_several_edits_an_experiment_confirms_the_one_at_fault():
     harmless = ("return inputs, labels", "return inputs + 0, labels"), ("labels[:3]", "labels[0:3]")
     site = edited(

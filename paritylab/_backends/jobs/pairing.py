@@ -14,7 +14,7 @@ from paritylab._backends.jobs.layouts import layouts_for
 from paritylab._backends.jobs.taped import TapedSide
 from paritylab._backends.jobs.taped_snapshot import TapedSnapshot, TapeMeter
 from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
-from paritylab._core import EPSILON, Kind, ParityError, coarsest, counted
+from paritylab._core import EPSILON, Key, Kind, ParityError, coarsest, counted
 from paritylab._core.formats import is_half
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import dropout_finding
@@ -93,7 +93,11 @@ def upcast_sides(given: dict[str, Given], upcast: Upcast | None) -> dict[str, Gi
 
 
 def parameter_gap(first: TapedSide, second: TapedSide) -> float:
-    return overall(parameter_gaps(TapeMeter(), first.start().state, second.start().state))
+    """Of the trained parameters. An average may come into view only after its first update."""
+    start = first.start()
+    trained = dict.fromkeys(Key(Kind.PARAMETER, name) for names in start.owners.values() for name in names)
+    keys = [key for key in trained if key in start.state]
+    return overall(parameter_gaps(TapeMeter(), start.state, second.start().state, keys))
 
 
 def _start_apart(pair: Pair) -> bool:

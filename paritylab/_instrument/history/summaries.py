@@ -197,7 +197,7 @@ class Summaries:
             yield ".__class__", type, type(owner).__name__
             items = members(owner).items()
         if isinstance(owner, torch.optim.Optimizer):
-            groups = [{key: group[key] for key in group if key != "params"} for group in owner.param_groups]
+            groups = [group | {"params": len(group["params"])} for group in owner.param_groups]
             for at, (group, settings) in enumerate(zip(owner.param_groups, groups)):
                 for key, each in settings.items():
                     yield f".param_groups[{at}][{key!r}]", (id(group), key), each
