@@ -27,6 +27,7 @@ def _sorted(tensors):
 def _observed(file, arguments):
     seen = {"inputs": [], "raw": [], "gradients": [], "groups": [], "start": [], "kinds": []}
     called, backward, kept = [], torch.Tensor.backward, []
+    buffers = []
     known = {id(each) for each in gc.get_objects() if type(each) is torch.nn.Parameter}
     parameters = lambda: [p for p in gc.get_objects() if type(p) is torch.nn.Parameter and id(p) not in known]
 
@@ -36,12 +37,13 @@ def _observed(file, arguments):
         called[:] = [{id(p): p.grad.clone() for p in kept if p.grad is not None}]
 
     def before_module(module, args):
+        buffers.extend(each.clone() for each in module.buffers(recurse=False) if not seen["start"])
         seen["inputs"] += [each.detach() for each in args if torch.is_tensor(each) and each.grad_fn is None]
 
     def before_step(optimizer, *_):
         own = [p for group in optimizer.param_groups for p in group["params"]]
         seen["start"] = seen["start"] or [
-            _sorted(kept),
+            _sorted(kept + buffers),
             _sorted(v for s in optimizer.state.values() for v in s.values()),
         ]
         seen["raw"].append(_flat(called[0].get(id(p)) for p in own))

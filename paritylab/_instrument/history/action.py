@@ -85,9 +85,12 @@ class KeepHistory(Recorder, Action):
     def state_found(self, optimizer: Any) -> None:
         with unseen():
             is_there = self._is_last and self.subject() is not None
-        if self._at_start and is_there and not self._has_started:
+            is_entry = self._key.label.rpartition(".")[0] in self._job.reader.parameters()
+        # The optimizer's state is read as it first steps. If it has none by then, none was loaded.
+        is_missing = optimizer is not None and is_entry and self._is_last and not is_there
+        if self._at_start and (is_there or is_missing) and not self._has_started:
             self._has_started = True
-            self.mark()
+            self.mark(None) if is_missing else self.mark()
         elif is_there:
             with unseen():
                 self.settle(None if self._at_start else self.open_event(sys._getframe()))

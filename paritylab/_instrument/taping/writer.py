@@ -125,7 +125,7 @@ class TapeWriter(Action):
         moved = {name for name in holders | self._masters if holders.get(name) != self._masters.get(name)} - stepped
         self._started -= {Key(Kind.PARAMETER, name) for name in moved if not self.files.substeps}
         # What an optimizer has just made in its first step is no starting state.
-        trained = self._job.substep.trained
+        trained = self._job.substep.trained if self._started else stepped  # with `from_step`, all of it is
         is_new = lambda key: key not in self._started and not (key.kind is Kind.OPTIMIZER and key.name in trained)
         new = _held({key: shard for key, shard in read_state(reader).items() if is_new(key)})
         self._started, self._masters = self._started | new.keys(), holders
