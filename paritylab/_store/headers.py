@@ -13,7 +13,7 @@ def joined_headers(first: Header, later: Header) -> Header:
     latest = "cut", "late", "left_loop", "half_casts", "obstacles", "call_sites", "unread", "quantized", "stale"
     joined |= {name: later[name] for name in latest if name in later}
     joined |= {"given_gradient": True} if later.get("given_gradient") else {}
-    joined |= {name: later[name] for name in ("replayed", "not_replayed", "own_counts") if later.get(name)}
+    joined |= {name: later[name] for name in ("replayed", "not_replayed", "own_counts", "crashed") if later.get(name)}
     if "loss" in later:
         losses = [header["loss"] for header in (first, later) if header["loss"] is not None]
         joined["loss"], joined["metrics"] = sum(losses) if losses else None, first["metrics"] | later["metrics"]

@@ -89,6 +89,14 @@ def test_a_crash_just_before_the_fault_leaves_two_suspects(forked, capsys):
     assert "is one of 2" in capsys.readouterr().out
 
 
+def test_a_side_that_crashes_before_it_updates_its_average_is_skipped_and_not_bad(forked):
+    script = ROOT / "tests/scripts/distilling.py"
+    Path("crashing.py").write_text(script.read_text().replace("    scheduler.step()\n    if", "    1 / 0\n    if"))
+    sides = [Script(["python", script]), "python crashing.py", Script(["python", script], {"DECAY": 0.8})]
+    found = paritylab.bisect(sides, steps=2, locate=False)
+    assert found.index is None and found.checks[-1].outcome == "skipped", found
+
+
 def test_bisect_takes_any_sides_and_confirms_both_ends(forked):
     script = ROOT / "tests/scripts/distilling.py"
     sides = [Script(["python", script], {"DECAY": decay}) for decay in (0.9, "0.90", 0.8)]

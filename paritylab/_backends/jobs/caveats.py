@@ -79,6 +79,7 @@ class Caveats:
             for side in self._sides if found.phase in _WEIGHTS else ():
                 replicas_differ = _replicas_differ(side, record.step, found.tensor)
                 doubt = doubt or runs.changed_after_loop(record.step, found.tensor, side.headers, replicas_differ)
+                doubt = doubt or runs.crashed_mid_step(record.step, side.label, side.headers)
             if found.phase in _WEIGHTS:
                 doubt = doubt or runs.stopped_mid_step(record.step, found.tensor, ranks)
             if doubt:  # the finding may be paritylab's own doing, and then the drift is no better evidence

@@ -94,7 +94,8 @@ class Stopping(Action):
             self._mark_as_rank()
         before, cut = self._after_optimizer, self._cut
         late = before and sorted(key.name for key, own in self._weight_digests().items() if before.get(key) != own)
-        return {"cut": cut and cut.action, "left_loop": self._exiting or bool(cut and cut.after_loop), "late": late}
+        fields = {"cut": cut and cut.action, "left_loop": self._exiting or bool(cut and cut.after_loop), "late": late}
+        return fields | ({"crashed": True} if self._exiting and hasattr(sys, "last_value") else {})
 
     def substep_closed(self, substep: SubStep) -> None:
         job, plan = self._job, self._plan

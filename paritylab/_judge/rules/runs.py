@@ -93,6 +93,12 @@ def stopped_mid_step(step: int, name: str, ranks: Sequence[Header]) -> Doubt | N
     return None
 
 
+def crashed_mid_step(step: int, side: str, ranks: Sequence[Header]) -> Doubt | None:
+    """A job that crashed after the optimizer's step may not have got to the rest, such as updating an average."""
+    has_crashed = any(rank.get("crashed") for rank in ranks)
+    return Reason.JOB_BROKE_OFF(side=side, done=counted(step, "whole step")) if has_crashed else None
+
+
 def ended_early(ends: dict[str, str | None], first_step: int, done: int) -> Iterator[Doubt]:
     """`ends` says how each side that ran out of steps ended. If both finished by themselves, nothing is missing."""
     for side, end in ends.items():
