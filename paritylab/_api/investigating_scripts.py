@@ -122,14 +122,14 @@ class ScriptInvestigator:
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str) -> Place:
         place = place_of_difference(finding, key)
+        if is_about_dropout(finding):  # a rerun has dropout turned off, so tracing its passes would show nothing
+            place = Place(step=finding.step, part="unknown", cause=finding.cause)
         if place and any(isinstance(each, Tape) for each in self.given.values()):
             return place
         in_passes = key.kind in _IN_PASSES
         self._check_runs("locate()", *(self.given if in_passes else ["candidate"]))
         unit, at_start = EPSILON[coarsest_format], key.kind is Kind.START or finding.rule == not_restored.__name__
-        if is_about_dropout(finding):  # a rerun has dropout turned off, and would show nothing
-            place = Place(step=finding.step, part="unknown", cause=finding.cause)
-        elif in_passes:
+        if in_passes and place is None:
             place = self._in_passes(finding, key, coarsest_format)
         elif at_start:
             place = place or Place(step=finding.step, part="start", cause=finding.cause)

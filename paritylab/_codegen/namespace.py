@@ -32,7 +32,7 @@ class Namespace:
         self.definitions: list[str] = []
         self.files: dict[str, bytes] = {}
         self.roots: list[str] = []
-        self._modules: set[str] = set()
+        self._imports: set[str] = set()
         self._members: dict[str, list[str]] = {}
         self.packages: set[str] = set()
         for module in ("sys", "torch"):
@@ -57,11 +57,11 @@ class Namespace:
         if member:
             self._members.setdefault(module, []).append(member + f" as {name}" * (name != member))
         else:
-            self._modules.add(f"import {module}" + f" as {name}" * (name != module))
+            self._imports.add(f"import {module}" + f" as {name}" * (name != module))
         return name
 
     def import_submodule(self, module: str) -> None:
-        self._modules.add(f"import {module}")
+        self._imports.add(f"import {module}")
 
     def add_file(self, wanted: str, content: bytes) -> str:
         self.imported("pathlib", "Path")
@@ -82,7 +82,7 @@ class Namespace:
         return plain
 
     def take_imports_and_files(self, other: "Namespace") -> None:
-        self._modules |= other._modules
+        self._imports |= other._imports
         for module, members in other._members.items():
             self._members[module] = list(dict.fromkeys([*self._members.get(module, ()), *members]))
         self.packages |= other.packages
@@ -95,7 +95,7 @@ class Namespace:
         setup += [f"{self.imported('os')}.chdir({self.path(directory)})"] if directory else []
         if any(_PATH.search(each) for each in (*setup, *self.definitions, *body)):
             setup.insert(0, "HERE = Path(__file__).resolve().parent")
-        lines = sorted(self._modules)
+        lines = sorted(self._imports)
         for module, members in sorted(self._members.items()):
             listed = bracketed(f"from {module} import (", sorted({*members}))
             lines.append(listed if "\n" in listed else f"from {module} import {', '.join(sorted({*members}))}")

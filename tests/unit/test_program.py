@@ -31,7 +31,7 @@ def cell(source, names=None):
 def rebuilt(tmp_path):
     def rebuild(value, **options):
         program = Program({"model"}, **options)
-        source = program.source('"""A test."""', [f"found = {program.expression(value, 'given')}"])
+        source = program.source('"""A test."""', [f"found = {program.expression(value, 'given')}"], tmp_path / "out")
         checking.write(tmp_path / "out", source, program.files)
         names = {"__file__": str(tmp_path / "out" / checking.SCRIPT), "__name__": "script"}
         exec(source, names)

@@ -1,5 +1,7 @@
 """What counts as a secret, and that a reproducer works without holding one."""
 
+from pathlib import Path
+
 import pytest
 
 import paritylab
@@ -53,7 +55,7 @@ WITH_SECRETS = [
 def test_a_secret_is_in_neither_the_text_nor_the_reproducer_which_reads_it_from_the_environment(command, monkeypatch):
     script = Script(command)
     draft = of_comparison.of_jobs(Program(of_comparison.RESERVED), {"reference": script}, {"steps": 1})
-    source = draft.program.source('""', draft.body[:1])
+    source = draft.program.source('""', draft.body[:1], Path())
     assert "s3cr3t" not in redacted(command) + repr(script) + source and "a.py" in repr(script)
     for name, value in draft.program.variables.items():
         monkeypatch.setenv(name, value)

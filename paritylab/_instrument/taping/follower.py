@@ -72,6 +72,8 @@ class Follower(Action):
             {f"{variable.name}." for variable in variables_in_reach()} if isinstance(network.root, Shadow) else set()
         )
         taken = {other.prefix for other in others} | (later - {network.prefix})
+        if not network.prefix and self.taped:  # the trained model is no dict of weights, such as a loaded checkpoint
+            taken |= set(self.taped.headers[0].get("shadows", ()))
         free = {prefix: names for prefix, names in self.leader.networks.items() if prefix not in taken}
         names = list(JobReader([Network(network.root)]).parameters())
         for prefix in sorted(free, key=lambda prefix: prefix != network.prefix):
