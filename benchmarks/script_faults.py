@@ -1,6 +1,6 @@
 """How often `locate()` names the right line for one-line faults that are drawn at random in whole scripts.
 
-python benchmarks/script_faults.py --seed 1 --faults 70
+python benchmarks/script_faults.py --seed 2052 --faults 70
 
 A fault changes a number, an operator, a name or an argument, or drops or repeats a statement. It counts if the script
 then ends with other weights in plain PyTorch. Each is planted in one of two ways, in turn:
