@@ -40,7 +40,7 @@ def _commits(script: Script, good: str, bad: str) -> list[Version]:
     numbers = {row[0]: number for number, row in enumerate(rows)}
     return [
         Version(
-            Script(script.command, script.env, script.cwd, commit),
+            dataclasses.replace(script, revision=commit),
             f"{short} {subject}",
             tuple(numbers[parent] for parent in parents.split() if parent in numbers),
         )

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paritylab._api.code_generation import repeat_code
+from paritylab._api.comparison import settings_of
 from paritylab._core import RecipeError, options_of
 from paritylab._core.options import Option
 from paritylab._diagnose.differences import like_for_like, with_options
-from paritylab._launch.settings import Convert, Settings, is_job, usual_drift, usual_steps
+from paritylab._launch.settings import Convert, Settings, is_job
 from paritylab._result import Tolerance
 from paritylab._result.tolerance import CHOICES
 from paritylab._store.tape import index_files
@@ -230,8 +231,6 @@ def request(flags: argparse.Namespace, names: Names) -> Request:
         name: getattr(flags, name)
         for name in ("steps", "device", "stop_at_first", "deterministic", "timeout", "same_start", "upcast")
     }
-    drift = usual_drift(reference, candidate, level) if flags.drift is None else flags.drift
-    plain["steps"] = usual_steps(reference, candidate) if flags.steps is None else flags.steps
-    settings = Settings(tolerance=level, convert=convert, drift=drift, **plain)
+    settings = settings_of(reference, candidate, tolerance=level, convert=convert, drift=flags.drift, **plain)
     check_faults_are_reached(candidate, settings.steps)
     return Request(reference, candidate, settings, repeat_code(reference, candidate, settings, names.known))

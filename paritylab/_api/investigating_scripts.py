@@ -146,12 +146,7 @@ class ScriptInvestigator:
     def _from_anywhere(self, side: str) -> Any:
         given = self.sides[side]
         if isinstance(given, Script):
-            return Script(
-                given.command,
-                given.env,
-                (self.directory / Path(given.cwd or "").expanduser()).resolve(),
-                given.revision,
-            )
+            return dataclasses.replace(given, cwd=str((self.directory / Path(given.cwd or "").expanduser()).resolve()))
         return [str(folder) for folder in tape.folders] if isinstance(tape := self.given[side], Tape) else given
 
     def _small_drafts(self, finding: Finding, key: Key, coarsest_format: str) -> Iterator[Draft]:

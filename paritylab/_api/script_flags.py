@@ -1,6 +1,7 @@
 """The flags of `paritylab check` and `%parity_check`."""
 
 import argparse
+import dataclasses
 import os
 import shutil
 from collections.abc import Mapping
@@ -83,7 +84,7 @@ def _job_settings(given: argparse.Namespace) -> dict[str, Any]:
 def at_revision(side: Any, revision: str) -> Script:
     if not isinstance(side, Script):
         raise RecipeError("Only a command can run on a git revision. Give one in quotes, such as 'python train.py'.")
-    return Script(side.command, side.env, side.cwd, revision)
+    return dataclasses.replace(side, revision=revision)
 
 
 def start_check(given: argparse.Namespace, names: Mapping[str, Any] | None = None) -> Run:

@@ -14,6 +14,10 @@ from paritylab._measure.sums import distance
 from paritylab._state import Region, Shard
 
 
+def whole_sketch(tensor: Tensor) -> Tensor:
+    return sketch(as_real(Shard(tensor, Region(tuple(tensor.shape)))))
+
+
 @dataclass(kw_only=True)
 class Evidence:
     candidate: Tensor | None
@@ -40,7 +44,7 @@ class Evidence:
     """The reference's weighted gradient on each of the candidate's microbatches, by rank."""
 
     def as_sketch(self, tensor: Tensor) -> Tensor:
-        return tensor if self.sketched else sketch(as_real(Shard(tensor, Region(tuple(tensor.shape)))))
+        return tensor if self.sketched else whole_sketch(tensor)
 
     def with_start(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """The candidate, the reference and the start, all in the form in which the start is known."""
@@ -71,7 +75,7 @@ def evidence_for(key: Key, candidate: Snapshot, reference: Snapshot, terms: Term
             derived.sketched(side.only([key] * (key in side)), [key.kind]) for side in (candidate, reference)
         )
         if (start := more.get("start")) is not None:
-            more["start"] = sketch(Shard(start, Region(tuple(start.shape))))
+            more["start"] = whole_sketch(start)
     actual, wanted = candidate.fetch([key]).get(key), reference.fetch([key]).get(key)
     seen, expected = (whole.values if whole else None for whole in (actual, wanted))
     # Ranks may differ where the reference's do, as in BatchNorm's statistics.

@@ -10,32 +10,25 @@ import torch
 from torch import Tensor
 
 from paritylab._core import EPSILON, Key, Kind
-from paritylab._diagnose.evidence import Evidence
+from paritylab._diagnose.evidence import Evidence, whole_sketch
 from paritylab._diagnose.patterns import Pattern, Signature
+from paritylab._diagnose.signatures import UNEXPLAINED
 from paritylab._judge import policy
 from paritylab._judge.rules.inputs import Header
 from paritylab._measure import Snapshot
-from paritylab._measure.sketch import sketch
 from paritylab._measure.sums import distance, norm, vectors
 from paritylab._result import Finding
-from paritylab._state import Region, Shard
 
 LOCAL_NORM = "local clipping norm"
-_UNEXPLAINED = 0.03
-"""The share of the error that a reproduction may leave."""
 _CLIP_EPSILON = 1e-6
 """What `clip_grad_norm_` adds to the norm."""
-
-
-def _as_sketch(tensor: Tensor) -> Tensor:
-    return sketch(Shard(tensor, Region(tuple(tensor.shape))))
 
 
 def _sketch_in(snapshot: Snapshot, key: Key) -> Tensor | None:
     if key not in snapshot:
         return None
     values = snapshot.fetch([key])[key].values
-    return (values if snapshot.is_sketch(key) else _as_sketch(values)).clone()
+    return (values if snapshot.is_sketch(key) else whole_sketch(values)).clone()
 
 
 def _sketches(evidence: Evidence) -> tuple[Tensor, Tensor] | None:
@@ -51,7 +44,7 @@ def _reproduces(evidence: Evidence, explanation: Tensor | None) -> bool:
         return False
     seen, expected, explained = vectors(*both, explanation)
     error = distance(seen, expected)
-    return distance(seen, explained) <= min(max(_UNEXPLAINED * error, evidence.limit), error / 4)
+    return distance(seen, explained) <= min(max(UNEXPLAINED * error, evidence.limit), error / 4)
 
 
 def _ratio(seen: Tensor, expected: Tensor) -> float:
@@ -70,7 +63,7 @@ def mean_of_means(signature: Signature, uneven: list[Header], even: list[Header]
     reweighted = sum(loss * weight / own for of_rank in parts for (own, count), loss in of_rank if count)
     seen, expected = (sum(sum(rank.get("part_losses", ())) for rank in side) / len(side) for side in (uneven, even))
     gap, remains = abs(seen - expected), abs(reweighted - expected)
-    if not (seen and expected and remains < min(gap / 4, max(_UNEXPLAINED * gap, 8 * EPSILON[unit] * abs(expected)))):
+    if not (seen and expected and remains < min(gap / 4, max(UNEXPLAINED * gap, 8 * EPSILON[unit] * abs(expected)))):
         return signature
     proved = "This is a mean of means: with equal weights for its tokens, its loss is the other side's."
     return signature.before(proved)._replace(known_cause="mean of means")
@@ -85,7 +78,7 @@ def clipping_skipped(signature: Signature, evidence: Evidence, key: Key, seen: S
         (distance(*vectors(a, b)), norm(b)) for a, b in pairs if a is not None and b is not None and a.shape == b.shape
     ]
     remains, total = (math.hypot(*each) for each in zip(*sizes))
-    if remains / total > max(_UNEXPLAINED * distance(*vectors(*both)), evidence.limit) / (norm(both[0]) or 1):
+    if remains / total > max(UNEXPLAINED * distance(*vectors(*both)), evidence.limit) / (norm(both[0]) or 1):
         return signature
     return signature._replace(
         cause="The candidate's gradients are not clipped: they are those that the reference has before clipping.",
@@ -111,11 +104,11 @@ def local_clipping(signature: Signature, evidence: Evidence, raw: Snapshot, spli
         for rank, region in holders[key]:
             squares[rank] += norm(region.of(values)) ** 2
     values = raw.fetch([own])[own].values.contiguous()
-    limit = _ratio(both[1], _as_sketch(values)) * (math.sqrt(total) + _CLIP_EPSILON)
+    limit = _ratio(both[1], whole_sketch(values)) * (math.sqrt(total) + _CLIP_EPSILON)
     clipped = values.to(torch.float64, copy=True)
     for region, rank in {region: rank for rank, region in reversed(holders[own])}.items():
         region.of(clipped).mul_(min(1, limit / (math.sqrt(squares[rank]) + _CLIP_EPSILON)))
-    if not _reproduces(evidence, _as_sketch(clipped)):
+    if not _reproduces(evidence, whole_sketch(clipped)):
         return signature
     rank = holders[own][0][0]
     return signature._replace(

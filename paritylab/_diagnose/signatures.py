@@ -12,7 +12,7 @@ from paritylab._diagnose.evidence import Evidence
 from paritylab._diagnose.patterns import UNKNOWN, Pattern, Signature
 from paritylab._measure.sums import distance, norm, vectors
 
-_UNEXPLAINED = 0.03
+UNEXPLAINED = 0.03
 """An explanation may leave this share of the error unexplained, or as much as rounding could cause."""
 
 
@@ -22,7 +22,7 @@ class _PatternTests:
         self.seen, self.expected = vectors(candidate, reference)
         self.error = distance(self.seen, self.expected)
         self.most = evidence.most_unexplained * self.error
-        self.slack = min(max(evidence.limit, _UNEXPLAINED * self.error), self.most)
+        self.slack = min(max(evidence.limit, UNEXPLAINED * self.error), self.most)
 
     def vector(self, tensor: Tensor) -> Tensor:
         return vectors(tensor, self.expected)[0]

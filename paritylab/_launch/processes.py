@@ -90,7 +90,7 @@ class JobRun(RunRecord):
             variables |= _WITHOUT_DROPOUT if plan.without_dropout else {}
             variables |= _WITHOUT_TF32 if plan.upcast else {}
             self.overlay = launcher.overlay(self._status / "overlay")
-            overlay = [(seen, real) for seen, real in sorted(self.overlay.items())]
+            overlay = sorted(self.overlay.items())
             self._process = launcher.start(variables, child_end, self._files.sandbox._replace(overlay=overlay))
         except BaseException:
             self._close()

@@ -14,7 +14,7 @@ from paritylab._result import Finding
 from paritylab.engines import Engine, Plain
 from paritylab.recipe import Recipe
 
-_AGREES = 0.2
+AGREES = 0.2
 """A version of a tensor is right if it has at most this share of the final error."""
 _MODULES_AGREE = "The modules agree, and autograd delivers the right gradient."
 
@@ -46,7 +46,7 @@ class Afterwards:
         if not histories or not self.comparable:
             return max(histories, key=len, default=[])[1:], False
         history = max(histories, key=lambda history: _distance(history[-1], expected))
-        allowed = _AGREES * min(_distance(history[-1], expected), size(expected) or float("inf"))
+        allowed = AGREES * min(_distance(history[-1], expected), size(expected) or float("inf"))
         right = [index for index, write in enumerate(history[:-1]) if _distance(write, expected) <= allowed]
         return history[max(right, default=0) + 1 :], bool(right)
 

@@ -60,7 +60,7 @@ class Edits:
     def __init__(self, candidate: Files, reference: Files) -> None:
         self._candidate, self._reference = candidate, reference
         found = [edit for pair in _versions(candidate, reference) for edit in self._between(*pair)]
-        meanings = {edit.file: _meaning(edit.file, candidate[edit.file]) for edit in found}
+        meanings = {file: _meaning(file, candidate[file]) for file in {edit.file for edit in found}}
         self.all = [e for e in found if _meaning(e.file, self.without([e])[e.file]) != meanings[e.file]]
 
     def _between(self, file: str, original: str) -> Iterator[Edit]:
@@ -116,10 +116,8 @@ class Edits:
             return dataclasses.replace(place, cause=cause, suspects=suspects, counterpart=place.counterpart or other)
         if len(own) > 1 and place.stack:
             return place
-        shows = f" It first shows on line {place.line} of {Path(place.stack[0].file).name}." if place.stack else ""
-        shows *= place.stack[:1] != () and not (
-            own and own[0].file == place.file and self._same_statement(own[0], place)
-        )
+        is_elsewhere = place.stack and not (own and own[0].file == place.file and self._same_statement(own[0], place))
+        shows = f" It first shows on line {place.line} of {Path(place.stack[0].file).name}." if is_elsewhere else ""
         plain = {"step": place.step, "error": place.error, "limit": place.limit, "counterpart": other, "part": "edit"}
         if len(own) > 1:
             cause = "With the reference's lines in place of those marked ?, the fault is gone."

@@ -11,12 +11,11 @@ from paritylab._core.secrets import redacted, secrets_in
 from paritylab._core.site import Direction, Part
 from paritylab._diagnose.known_causes import LOCAL_NORM
 from paritylab._instrument.history.events import COMPARED, SUBJECT, Event, History, Numbers
+from paritylab._locate.afterwards import AGREES
 from paritylab._locate.histories import Side, distance, marks
 from paritylab._locate.origins import Difference, Stop, Trail, TrailFinder
 from paritylab._result import Finding, place_named
 
-_AGREES = 0.2
-"""A version of the subject is right if it has at most this share of the final error."""
 _PER_BATCH = (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT)
 _PARTS: dict[Kind, Part] = {Kind.INPUT: "input", Kind.OUTPUT: "loss", Kind.LOSS: "loss"}
 _PARTS |= {Kind.SETTING: "optimizer", Kind.OPTIMIZER: "optimizer"}
@@ -55,7 +54,7 @@ class InHistory:
         """None if the histories show nothing. Afterwards, `shared` has the lines that the reference runs too."""
         self.shared: set[Line] = set()
         tolerance = max(min(self.finding.error / 100, 1e-4), 16 * self.unit if self.unit < 1e-5 else self.unit)
-        least = min(tolerance, _AGREES * self.finding.error)
+        least = min(tolerance, AGREES * self.finding.error)
         pairs = [(own, references[own.rank % len(references)]) for own in candidates if references]
         found = [(pair, roots) for pair in pairs if (roots := _compared(*pair, least))]
         if not found:
@@ -69,7 +68,7 @@ class InHistory:
         self.shared = {event.line for event in own.events if event.text in other.texts}
         self._split = self.other_split and self.key.kind in _PER_BATCH
         is_state = self.key.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.SETTING)
-        of_subject = _AGREES * min(gap, 1) if is_state else least
+        of_subject = AGREES * min(gap, 1) if is_state else least
         self._finder = finder = TrailFinder(
             tolerance, of_subject, self._split, self.resumed, self.key.kind is Kind.GRADIENT
         )

@@ -63,7 +63,7 @@ class Readers:
 
     def _note_code(self, thread: int, place: Place) -> None:
         """`locate()` looks for edits in these files. Python opens only the .pyc of a module that it has compiled."""
-        if not (found := _CODE.fullmatch(place.seen)) or _LIBRARY.search(place.seen) or self._code_files >= _MOST_CODE:
+        if self._code_files >= _MOST_CODE or _LIBRARY.search(place.seen) or not (found := _CODE.fullmatch(place.seen)):
             return
         with contextlib.suppress(OSError):
             source = self._view.resolve(thread, "/", f"{found[1]}{found[2]}.py", True) if found[1] else place
