@@ -83,7 +83,7 @@ def run(options, label):
         print(f"{label}: not drawn\n{traceback.format_exc()}", flush=True)
         return None
     sides = [scripts_of] * options.scripts
-    row = describe(label, trial) if options.draw_only else score(label, trial, *sides)
+    row = describe(label, trial) if options.draw_only else score(label, trial, *sides, device=options.device)
     if row.get("miss") or options.only:
         print(f"{label}: {row.get('miss') or 'no miss'}\n    {trial}\n    {row.get('summary', '')}", flush=True)
     return row
@@ -117,6 +117,7 @@ def parse_options():
     )
     parser.add_argument("--only", nargs="+", type=_label, metavar="LABEL", help="run just these trials")
     parser.add_argument("--scripts", action="store_true", help="run the two sides as scripts, and not as recipes")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where recipes train")
     parser.add_argument("--jobs", type=int, default=2, help="trials at a time")
     parser.add_argument("--csv", help="write a row for each trial to this file")
     parser.add_argument("--cache", type=Path, help="keep the drawn trials and their truth in this folder")

@@ -15,11 +15,12 @@ VOCABULARY, CONTEXT = 1024, 64
 parser = argparse.ArgumentParser()
 for name, default in {"layers": 4, "width": 256, "rows": 8, "steps": 20, "parts": 1, "frozen": 0}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
-for name in ("bf16", "fused", "fsdp", "relu"):
+for name in ("bf16", "fused", "fsdp", "relu", "cuda"):
     parser.add_argument(f"--{name}", action="store_true")
 parser.add_argument("--fault", type=int, default=sys.maxsize, help="from this step on, a gradient is 1%% too large")
 parser.add_argument("--simulated", action="store_true", help="run on the SIMULATED device, and print its counts")
-options, device = parser.parse_args(), "cpu"
+options = parser.parse_args()
+device = "cuda" if options.cuda else "cpu"
 
 if options.simulated:
     sys.path.append(str(Path(__file__).parents[2] / "tests"))

@@ -58,7 +58,7 @@ class OperatorFault:
             return output
         if self.rank not in (None, begun["rank"]):
             return output
-        if self.half_only and torch.mm(*torch.ones(2, 1, 1)).dtype != torch.bfloat16:
+        if self.half_only and torch.mm(*torch.ones(2, 1, 1, device=output.device)).dtype != torch.bfloat16:
             return output
         if self.direction == "forward":
             return self.mutation(output)

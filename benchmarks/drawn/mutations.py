@@ -17,7 +17,7 @@ def _normal(values, seed):
 
 
 def _positions(values):
-    return torch.arange(values.numel()).view(values.shape)
+    return torch.arange(values.numel(), device=values.device).view(values.shape)
 
 
 def _one_element(values, seed):

@@ -57,11 +57,11 @@ def _miss(trial, row):
     return "wrong step" if not row["at its step"] else "wrong cause" if row["wrong cause"] else None
 
 
-def score(label, trial, sides=lambda trial: contextlib.nullcontext(recipes_of(trial))):
+def score(label, trial, sides=lambda trial: contextlib.nullcontext(recipes_of(trial)), device="cpu"):
     began = time.perf_counter()
     try:
         with sides(trial) as both:
-            row = _judge(trial, paritylab.compare(*both, trial.steps, device="cpu", stop_at_first=True))
+            row = _judge(trial, paritylab.compare(*both, trial.steps, device=device, stop_at_first=True))
     except paritylab.ParityError as error:
         row = {"verdict": "error", "summary": f"{str(error)[:120]} ... {str(error)[-400:]}"}
     return describe(label, trial) | row | {"miss": _miss(trial, row), "seconds": time.perf_counter() - began}
