@@ -32,6 +32,7 @@ def jupyterlab(folder):
     places = {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "JUPYTER_DATA_DIR": "data"}
     environment = os.environ | {name: str(folder / place) for name, place in places.items()}
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
+    environment |= {"PATH": os.defpath, "GLOO_SOCKET_IFNAME": "lo"}  # as under `make lab`, no environment is activated
     offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     flags = ["--no-browser", f"--port={port}", f"--IdentityProvider.token={token}", *offline]
     server = subprocess.Popen(

@@ -16,7 +16,8 @@ def execute(notebook, folder):
     """On the CPU, whose results the notebooks' text describes."""
     options = {"store_widget_state": False, "record_timing": False, "coalesce_streams": True}
     client = nbclient.NotebookClient(notebook, timeout=500, resources={"metadata": {"path": folder}}, **options)
-    client.execute(env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # as `paritylab lab` sets it
+    client.execute(env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": path})
 
 
 def lasts(output):

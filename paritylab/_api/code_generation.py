@@ -24,7 +24,8 @@ from paritylab.recipe import Hooks, Recipe
 from paritylab.script import Script
 
 _PUBLIC = {"Hooks", "Recipe", "Resume"}
-_REJUDGED = re.compile(r"\.with_tolerance\([^\n]*\)\Z")
+_END_OF_CALL = re.compile(r"^\)(\.with_tolerance\(.*\))?$", re.MULTILINE)
+_STEPS = re.compile(r"^    steps=\d+", re.MULTILINE)
 
 
 def user_names() -> dict[str, Any]:
@@ -185,9 +186,14 @@ def repeat_code(reference: Any, candidate: Any, settings: Settings, names: Mappi
     lines += [f"# Define {n} first: it is {what}, which has no name here." for n, what in generator.unnamed.items()]
     lines += [f"{name} = {call}" for name, call in generator.prelude.items()]
     target = "parity_result" if "result" in generator.used else "result"
-    return "\n".join([*lines, f"{target} = paritylab.compare(", *(f"    {each}," for each in arguments), ")"])
+    call = [f"{target} = paritylab.compare(", *(f"    {each}," for each in arguments), ")"]
+    return "\n".join([*lines, *call, f"print({target})"])
 
 
 def judged_again(code: str, tolerance: str | Tolerance) -> str:
     """The run stays as it was made, since what it stores and where it stops depend on its own tolerance."""
-    return f"{_REJUDGED.sub('', code)}.with_tolerance({_as_code(tolerance)})" if code.endswith(")") else code
+    return _END_OF_CALL.sub(f").with_tolerance({_as_code(tolerance)})", code)
+
+
+def with_steps(code: str, steps: int) -> str:
+    return _STEPS.sub(f"    steps={steps}", code)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paritylab._api.code_generation import repeat_code
-from paritylab._api.comparison import settings_of
+from paritylab._api.comparison import check_recipes, settings_of
 from paritylab._core import RecipeError, options_of
 from paritylab._core.options import Option
 from paritylab._diagnose.differences import like_for_like, with_options
@@ -234,3 +234,27 @@ def request(flags: argparse.Namespace, names: Names) -> Request:
     settings = settings_of(reference, candidate, tolerance=level, convert=convert, drift=flags.drift, **plain)
     check_faults_are_reached(candidate, settings.steps)
     return Request(reference, candidate, settings, repeat_code(reference, candidate, settings, names.known))
+
+
+def sweep_request(flags: argparse.Namespace, names: Names) -> tuple[Request, dict[str, Any]]:
+    """The request and its grid. If the grid has engines, an engine's flag goes to each of them that has that option."""
+    axes: dict[str, dict[str, None]] = {}
+    for axis in flags.grid:
+        name, _, values = axis.partition("=")
+        if not values:
+            raise RecipeError(f"--grid takes NAME=A,B, such as precision=fp32,bf16, but got {axis!r}.")
+        axes.setdefault(name.lower().replace("-", "_"), {}).update(dict.fromkeys(values.split(",")))
+    kinds = [engine_named(name) for name in axes.get("engine", ())]
+    shared = {name: vars(flags).pop(name) for name in _engine_options() if kinds and name in flags}
+    takers = {name: [kind for kind in kinds if kind.__name__ in _engine_options()[name]] for name in shared}
+    if idle := [name for name in shared if not takers[name]]:
+        raise RecipeError(f"No engine in the grid has the option {idle[0]!r}. Leave that flag out.")
+    asked = request(flags, names)
+    check_recipes({"reference": asked.reference, "candidate": asked.candidate}, asked.settings.steps)
+    own = type(asked.candidate.engine).__name__
+    grid: dict[str, Any] = {
+        name: [option_value(name, value, own) for value in values] for name, values in axes.items() if name != "engine"
+    }
+    options = lambda kind: {n: option_value(n, v, kind.__name__) for n, v in shared.items() if kind in takers[n]}
+    grid["engine"] = [kind(**options(kind)) for kind in kinds]
+    return asked, {name: grid[name] for name in axes}

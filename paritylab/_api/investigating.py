@@ -11,6 +11,7 @@ from paritylab._api.run import Run, Source, explained, keeping_latest, remember
 from paritylab._backends.in_process.both_runs import ranks_for, upcast_job
 from paritylab._backends.in_process.inquiry import Inquiry
 from paritylab._core import CARRIED, Key, Kind, ParityError, Place, RunError
+from paritylab._core.interrupting import interruptible
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.explaining import Explanation, explain
 from paritylab._instrument.tracing.stack import definition
@@ -32,7 +33,8 @@ from paritylab.recipe import Recipe
 
 def answer_of(rerun: Source) -> Any:
     try:
-        events = [event for event in rerun.events() if isinstance(event, Answered | Failed)]
+        with interruptible(rerun.stop):
+            events = [event for event in rerun.events() if isinstance(event, Answered | Failed)]
     finally:
         rerun.stop()
     event = events[0] if events else Failed("The processes of the rerun ended without a word.")

@@ -72,9 +72,13 @@ class Result(Outcome):
     def with_tolerance(self, tolerance: str | Tolerance) -> "Result":
         """The same measurements judged again. Where they cannot decide, the verdict is "inconclusive"."""
         about, tolerance = self._about, checked_tolerance(tolerance)
+        unfinished = self._unfinished
         if tolerance != self.tolerance:
-            about = dataclasses.replace(about, code=judged_again(about.code, tolerance))
-        result = Result(self._log, about, tolerance, self._unfinished, self._investigator)
+            about, unfinished = (
+                dataclasses.replace(about, code=judged_again(about.code, tolerance)),
+                self._steps_missing,
+            )
+        result = Result(self._log, about, tolerance, unfinished, self._investigator)
         result._sites = self._sites
         return result
 
@@ -192,7 +196,7 @@ class Result(Outcome):
         return figures.error_map(self.first)
 
     def __repr__(self) -> str:
-        return text.as_text(self)
+        return text.as_text(self, is_located=bool(self._site))
 
     def _repr_html_(self) -> Any:
         return report.fragment(self)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 import math
 import sys
@@ -12,39 +13,18 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
+from paritylab._api.code_generation import with_steps
+from paritylab._api.progress import progress_bar
 from paritylab._api.result import Result
 from paritylab._core import RunError, counted
+from paritylab._core.interrupting import interruptible
 from paritylab._launch.job import Event, Failed, Ready, Restarted, Said, Stepped
 from paritylab._result import About, Log, Tolerance, smallest_atol, stored_rtols
 from paritylab._result.live import Live, News, Trained
 
-_KEPT_OUTPUT, _LOGGED_SECONDS = 20_000, 10
+_KEPT_OUTPUT = 20_000
 _latest: list[Callable[[], Any]] = []
 _shown_warnings: dict[Any, Any] = {}
-
-
-class _Display:
-    """A file for tqdm that shows the last line written to it."""
-
-    encoding = "utf-8"
-
-    def __init__(self) -> None:
-        from IPython.display import display
-
-        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
-
-    def write(self, text: str) -> None:
-        if text.strip("\r"):
-            self._handle.update({"text/plain": text.strip()}, raw=True)
-
-
-def progress_bar(shown: bool, **options: Any) -> Any:
-    from tqdm import tqdm
-
-    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
-    file = _Display() if shown and hasattr(shell, "kernel") else None
-    in_log = not file and not sys.stderr.isatty()  # a batch job's log would get a line for every frame
-    return tqdm(leave=False, disable=not shown, file=file, mininterval=_LOGGED_SECONDS if in_log else 0.1, **options)
 
 
 def remember(result: Callable[[], Any]) -> None:
@@ -124,6 +104,14 @@ class Run:
         return "" if self.done else self._activity
 
     @property
+    def _status(self) -> str:
+        """It has no percentage, since further runs may be needed after the last step."""
+        suspect = self._live.suspect if not self._log.findings else None
+        judged = f"{self.steps_done} of {counted(self._about.steps, 'step')} judged"
+        own = self.activity if self._live.runs else judged + f"; {self.activity}" * bool(self.activity)
+        return f"{suspect.sentence} {own}" if suspect else own
+
+    @property
     def error(self) -> str:
         """What went wrong, if the state is "failed"."""
         return self._error
@@ -136,14 +124,21 @@ class Run:
             self._final = result if self.done else None
             return result
 
-    def _so_far(self) -> Result:
-        state, log = self._state, self._log.frozen()
-        how = {"stopped": "was stopped", "failed": "failed"}.get(state, "is still going")
+    def _as_left(self) -> Result:
+        """The steps so far, in words that stay true in a notebook that is opened later."""
+        with self._lock:
+            return self._so_far("had not ended when this output was saved,")
+
+    def _so_far(self, going: str = "is still going") -> Result:
+        state, log, about = self._state, self._log.frozen(), self._about
+        how = {"stopped": "was stopped", "failed": "failed"}.get(state, going)
+        if state == "stopped" and log.losses:
+            about = dataclasses.replace(about, code=with_steps(about.code, int(log.losses[-1]["step"]) + 1))
         done, asked = len(log.losses), self._about.steps
         extent = f"{done} of {counted(asked, 'step')}" if done < asked else counted(done, "step")
         extent += f", and {len(log.upcast.losses)} of them upcast to fp32" if log.upcast else ""
         unfinished = f"the run {how} after {extent}" if state != "finished" else ""
-        return Result(log, self._about, self._tolerance, unfinished, self._investigator)
+        return Result(log, about, self._tolerance, unfinished, self._investigator)
 
     def watch(self, callback: Callable[["Run"], object]) -> None:
         """Call `callback(run)` now, and from a background thread after each step and at the end."""
@@ -175,14 +170,11 @@ class Run:
     def wait(self, timeout: float | None = None, *, progress: bool = False) -> Result:
         """Block until the run has ended. An interrupt stops it, and carries the finished steps as `.result`."""
         try:
-            shape = None if self._about.steps else "{elapsed}{postfix}"
-            with progress_bar(progress, total=self._about.steps, unit="step", bar_format=shape, miniters=0) as bar:
+            with progress_bar(progress, bar_format="{elapsed} {desc}", miniters=0) as bar, interruptible(self.stop):
 
                 def show(run: Run) -> None:
-                    if run.activity:
-                        suspect = run._live.suspect if not run._log.findings else None
-                        bar.set_postfix_str(f"{suspect.sentence} {run.activity}" if suspect else run.activity, False)
-                    bar.update(run.steps_done - bar.n)
+                    bar.set_description_str(run._status, refresh=False)
+                    bar.update()
 
                 if progress:
                     self.watch(show)

@@ -57,7 +57,7 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, (*FOR_SCRIPTS, "timeout"))
     flags.add_tolerance_flags(parser)
     flags.add_upcast_flag(parser)
-    parser.add_argument("--same-start", action="store_true", help="give both sides the same starting weights")
+    parser.add_argument("--same-start", action="store_true", help="give the reference the candidate's starting weights")
 
 
 def side_named(text: str, names: Mapping[str, Any] | None = None) -> Any:

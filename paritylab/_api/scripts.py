@@ -26,6 +26,10 @@ from paritylab.script import Script
 
 Comparable = Recipe | Script | str | os.PathLike[str]
 """A path is a tape's folder."""
+_SAME_COMMAND = (
+    "Both sides are the same command, so this only tests whether it repeats itself. To test a change, put it in the "
+    "candidate's command, or compare with a commit (--against)."
+)
 
 
 def recipe_job(recipe: Recipe, side: str, settings: Settings) -> Job:
@@ -100,6 +104,8 @@ def launch_scripts(reference: Any, candidate: Any, settings: Settings, code: str
     title = f"{second} against {first}" if first != second else f"Two runs of {first}{otherwise}"
     labels = [label for r in recipes for label in stand_ins(r, place((r,), settings.device, gpu_count()).kind)]
     about = About(title=title, steps=settings.steps - settings.from_step, stand_ins=labels, code=code, drift=False)
+    if isinstance(reference, Script) and reference == candidate:
+        about = about.updated({"notes": [_SAME_COMMAND]})
     return launch_jobs(sides, given, about.updated(command_differences(reference, candidate)), settings, quiet)
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from paritylab._api.comparison import check_recipes, launch
+from paritylab._api.progress import progress_bar
 from paritylab._api.result import Path, Result
-from paritylab._api.run import progress_bar, remember
+from paritylab._api.run import remember
 from paritylab._core import ParityError, RecipeError, RunError, counted
 from paritylab._diagnose.differences import differing_fields, shown, with_options
 from paritylab._launch.placement import gpu_count, place

@@ -23,6 +23,7 @@ from paritylab._core import ParityError, RecipeError, RunError
 from paritylab._core.errors import check_installed
 from paritylab._core.version import __version__
 from paritylab._launch.recording import record_command
+from paritylab._views.text import as_text
 
 CLEAN, DIVERGED, ERROR, INCONCLUSIVE = range(4)
 _EXIT_CODES = "Exit status: 0 for a clean verdict, 1 for diverged, 2 for an error, 3 for inconclusive."
@@ -132,7 +133,8 @@ def _write(*files: tuple[str | None, Callable[[str], object]]) -> None:
 
 def _deliver(result: Result, given: argparse.Namespace, finished: bool = True) -> int:
     speaks = os.environ.get("RANK", "0") == "0"  # under torchrun, every rank has the same result
-    for shown in itertools.chain([repr(result)], follow_ups(result, given) if finished else ()):
+    verdict = as_text(result, is_located=getattr(given, "locate", False))
+    for shown in itertools.chain([verdict], follow_ups(result, given) if finished else ()):
         if speaks:
             print(shown, file=sys.stderr if isinstance(shown, ParityError) else sys.stdout, flush=True)
     if speaks:
@@ -203,9 +205,11 @@ def _lab(given: argparse.Namespace, rest: list[str]) -> int:
     package, folder = Path(__file__).parents[1], Path(given.folder).expanduser()
     source = next(place for place in (package / "notebooks", package.parent / "notebooks") if place.is_dir())
     folder.mkdir(parents=True, exist_ok=True)
-    for notebook in source.glob("*.ipynb"):
-        if not (folder / notebook.name).exists():
-            shutil.copyfile(notebook, folder / notebook.name)
+    for example in (*source.glob("*.ipynb"), source / "train.py"):
+        if not (folder / example.name).exists():
+            shutil.copyfile(example, folder / example.name)
+    # As if the environment had been activated, so that `python` and `torchrun` in a command are the lab's own.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     as_root = ["--allow-root"] if os.geteuid() == 0 else []
     os.execv(
         sys.executable,

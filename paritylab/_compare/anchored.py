@@ -74,5 +74,8 @@ class AnchoredComparator:
     def close(self) -> None:
         self._backward.close()
         if names := listed([key.label for key in self._differed]):
-            unchecked = f"Attributes that differ between the sides were judged only by their effects: {names}."
+            unchecked = (
+                "These module attributes differ between the sides, and only their effect on the results was "
+                f"compared: {names}."
+            )
             self.state.remarks.unchecked.append(unchecked)

@@ -37,7 +37,7 @@ class BackwardComparator:
         ruling = self._rule(anchored)
         is_attribute = ruling.gaps.are(Kind.ATTRIBUTE)
         if anchored.gaps.first_rank_only.any():
-            state.remarks.unchecked.append("Buffers that each rank keeps for itself were compared on the first only.")
+            state.remarks.unchecked.append("Buffers on ranks other than 0, where each rank keeps its own.")
         if anchored.terms.policy.half:
             state.remarks.other_inputs += anchored.unlike_inputs
         if ruling.failed.any() and anchored.random_advice and not anchored.other_input:

@@ -9,7 +9,7 @@ from paritylab._compare.backend import Backend
 from paritylab._compare.state import ComparisonState
 from paritylab._compare.twins import Filter, Twins, log_suspects
 from paritylab._core import EPSILON, Gaps
-from paritylab._judge import Floors, Reason, Terms, policy
+from paritylab._judge import Doubt, Floors, Reason, Terms, policy
 from paritylab._judge.floors import (
     Noise,
     floors_from_half,
@@ -49,6 +49,7 @@ class LazyTwins(Twins):
         super().__init__(state, backend)
         self._far_steps = self._steps = 0
         self._lacks_fp64 = False
+        self._unsettled: Doubt | None = None
 
     def floors(self, anchored: AnchoredPass, gaps: Gaps, worth_twins: Filter) -> Floors:
         assert anchored.other_runs is not None
@@ -60,6 +61,11 @@ class LazyTwins(Twins):
         if suspects().any() and not anchored.random_advice:
             log_suspects(anchored.step, noise, suspects())
             self._run_until_settled(anchored, noise, suspects, others)
+            if self._lacks_fp64 and (left := suspects()).any() and rules.only_fp64_could_tell(noise, left):
+                noise.least = np.maximum(noise.least, np.where(left, gaps.distance, 0))
+                self._unsettled = self._unsettled or Reason.NO_FP64(
+                    step=anchored.step, error=padded_errors(gaps)[left].max()
+                )
             if suspects().any():
                 self._note_failures(anchored.step, noise)
                 self._state.remarks.notes += [_NOT_IN_FP64] * self._lacks_fp64
@@ -121,5 +127,6 @@ class LazyTwins(Twins):
         return True
 
     def close(self) -> None:
+        self._state.remarks.doubts += [self._unsettled] if self._unsettled else []
         if rules.unrepeatable(self._far_steps, self._steps):
             self._state.remarks.doubts.append(Reason.UNREPEATABLE(side=self._backend.follower))

@@ -65,5 +65,6 @@ def judge_resumed(
         keys = [key for key in keys if key not in alive]
     judge_loaded(state, step, terms, loaded, saved.only(keys), policy.OTHER_CHECKPOINT)
     state.remarks.unchecked.append(
-        "What the resume loaded, but for lost optimizer state: its checkpoint is not from the other side's run."
+        "Whether the resume loaded the right values, since its checkpoint is from another run. Lost optimizer state "
+        "would still have been found."
     )

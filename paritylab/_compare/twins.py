@@ -81,7 +81,9 @@ class Twins:
 
     def _note_failures(self, step: int, noise: Noise) -> None:
         if failure := self._backend.twin_failure:
-            self._state.remarks.notes.append(f"Floors come from fewer twins than usual. {failure}")
+            self._state.remarks.notes.append(
+                f"Rounding was measured with fewer twins than usual, so the limits are less certain. {failure}"
+            )
         if not noise.twins:
             self._state.give_up(Reason.NO_TWIN(step=step))
 

@@ -8,7 +8,7 @@ import socket
 import stat
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from paritylab._core.errors import ParityError
@@ -74,3 +74,12 @@ def scratch_folder(parent: str | None = None) -> Iterator[Path]:
             yield folder
         finally:
             _remove_locked(folder)
+
+
+def change_times(files: Iterable[str]) -> dict[str, int]:
+    """When each file was last changed, in nanoseconds. One that is not there is left out."""
+    times = {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            times[file] = Path(file).stat().st_mtime_ns
+    return times

@@ -68,16 +68,16 @@ class BackwardDiagnosis:
 
     def _split_signature(self) -> Signature:
         split, drew = self.terms.candidate, self.reference.facts.used_random
-        mixing = "Whatever mixes rows, as BatchNorm does, sees one part"
-        depends = "Dropout draws its masks per part" if drew else mixing
+        mixing = "A layer that mixes rows, such as BatchNorm, sees only one part at a time"
+        depends = "Dropout draws other masks for each part" if drew else mixing
         options = [f"engine=DDP(world_size={split.ranks})" if split.ranks > 1 else "engine=Plain()"]
         options += [f"microbatches={split.microbatches}"] * (split.microbatches > 1 or split.ranks == 1)
         like_for_like = f"reference.replace({', '.join(options)})"
         return Signature(
             Pattern.BATCH_SPLIT,
             f"The candidate splits the batch into {split.total_microbatches} parts and the reference into "
-            f"{self.terms.reference.total_microbatches}. {depends}, and split alike, the reference gives the same "
-            "result.",
+            f"{self.terms.reference.total_microbatches}. {depends}. With the same split, the reference gives the "
+            "candidate's result.",
             advice=f"This is no fault of the wrapper. Compare like for like, with {like_for_like}.",
         )
 
@@ -122,7 +122,7 @@ class BackwardDiagnosis:
             first is not None
             and any((again := once()) is not None and distance(again, first) > limit for _ in range(1, _REPEATS))
         ):
-            cause = "The candidate gives other values when it runs the same step again."
+            cause = "The candidate gives different values each time that it runs this step."
             return Signature(Pattern.DOES_NOT_REPEAT, cause)
         return None
 
@@ -136,7 +136,9 @@ class BackwardDiagnosis:
 
     def _forward_signature(self, found: Departure, evidence: Evidence, departed: Mapping[Key, float]) -> Signature:
         def lost_to(name: str) -> Signature:
-            return Signature(Pattern.LOST_PRECISION, f"The module computes in {name}, which was not declared.")
+            return Signature(
+                Pattern.LOST_PRECISION, f"The module computes in {name}, although the run's precision is higher."
+            )
 
         if lower := self.modules.lower_format(found.module):
             return lost_to(lower)
@@ -174,9 +176,9 @@ class BackwardDiagnosis:
         if call[0] != first.module:
             signature = signature if shown or by_split else UNKNOWN
         if not inputs_agree:
-            signature = signature.before("Its inputs were not seen to agree, so the fault may lie before it.")
+            signature = signature.before("Its inputs could not be compared, so the fault may be in earlier code.")
         elif call[0] != first.module:
-            signature = signature.before(f"Its inputs agree, but it hands {first.module} an input that departs.")
+            signature = signature.before(f"Its inputs agree, but it hands {first.module} an input that differs.")
         if call[1]:
             signature = signature.before(f"This is call {call[1] + 1} of the module.")
         if self.anchored.other_attributes and not by_split:
@@ -195,10 +197,10 @@ class BackwardDiagnosis:
         evidence = self.evidence(LOSS, limit=limit)
         signature, seen, expected = signature_of(evidence), float(evidence.candidate), float(evidence.reference)  # type: ignore[arg-type]
         if signature.pattern is not Pattern.NON_FINITE:
-            agree = ", and no module's output departs" if self.candidate.traces else ""
+            agree = ", and every module's output agrees" if self.candidate.traces else ""
             traced = self.modules.reference if agree else []
             if traced and (unlike := sorted(self.modules.sliced & traced[0].widths.keys())):
-                agree = f". The outputs of {listed(unlike)} differ in width; of the others none departs"
+                agree = f". The outputs of {listed(unlike)} differ in width; all others agree"
             signature = UNKNOWN._replace(cause=f"The loss is {seen:.7g} against {expected:.7g}{agree}.")
             # Any two numbers have a ratio, so only a telling one is named.
             if expected and (seen == -expected or matching_factors(seen / expected, evidence.factors)):
@@ -240,13 +242,16 @@ class BackwardDiagnosis:
         testable = self.anchored.reruns or (found and found.error > policy.LEAST_MASK_ERROR)
         if signature is UNKNOWN and recomputed and testable and self._as_far_as_other_masks(departed):
             # Recomputation stops at the last saved tensor, so the random module's second output is never seen.
-            cause = f"The forward pass agrees, but the gradient departs at {module}, which is recomputed with dropout."
+            cause = (
+                f"The forward pass agrees, but the gradient goes wrong at {module}, which is recomputed with dropout."
+            )
             signature = Signature(Pattern.RECOMPUTED_DIFFERENTLY, cause, advice=self._recomputation_advice())
         if signature is UNKNOWN:
             signature = self._does_not_repeat(key, limit) or signature
         if last:
             signature = signature.before(
-                f"Going backward, the gradient still agrees at the output of {last}, and departs at that of {module}."
+                f"Going backward, the gradient still agrees at the output of {last}, and is wrong at the output of "
+                f"{module}."
             )
         # Any later user of that output may have spoiled its gradient, so no module is shown to be at fault.
         return describe(self.step, key, evidence, signature)

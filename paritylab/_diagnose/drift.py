@@ -66,7 +66,7 @@ def explain_drift(
 def _loss_signature(evidence: Evidence, terms: Terms) -> Signature:
     """The signature of a loss that departs. It is "unknown", since only reruns could show why."""
     values = f"The loss is {float(evidence.candidate):.7g} against {float(evidence.reference):.7g}."  # type: ignore[arg-type]
-    advice = "Only anchored steps find the module: use `paritylab check`, or for recipes of a port pass `convert`."
+    advice = "To find the module, use `paritylab check`. For two recipes whose parameters differ, pass `convert`."
     if not terms.same_split:
         advice = (
             f"The candidate splits the batch into {terms.candidate.total_microbatches} parts and the reference into "

@@ -52,7 +52,7 @@ _TOLD: dict[Rule, tuple[Pattern, str, str]] = {
     ),
     rules.masks_used_differently: (
         Pattern.RANDOM_STREAM,
-        "From the same generator state, it departs with dropout on and agrees with dropout off.",
+        "From the same generator state, it differs with dropout on and agrees with dropout off.",
         "Look for dropout that is applied at another place, or for a random draw before it.",
     ),
 }

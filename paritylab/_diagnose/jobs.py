@@ -20,7 +20,7 @@ from paritylab._measure.modules import Departure
 from paritylab._measure.sums import distance
 from paritylab._result import Finding
 
-_TAKE_BATCHES = 'If the order of the data is not in question, pass batches="taped" (--batches taped).'
+_TAKE_BATCHES = 'To ignore which rows are drawn and compare the rest, pass batches="taped" (--batches taped).'
 _MOST = 0.9
 _JUMP, _LEAST_SPLIT = 4.0, 1e-3
 """Other batch statistics move an output this many times as far as its input was off, and more than a kernel can."""
@@ -28,7 +28,7 @@ _JUMP, _LEAST_SPLIT = 4.0, 1e-3
 
 def for_scripts(found: Finding) -> Finding:
     """The finding, without the advice that only a recipe can follow."""
-    advice = "result.locate() (--locate) finds the code at fault. Or change one option of the command at a time."
+    advice = "result.locate() (--locate) finds the line of code."
     return replace(found, advice=advice) if found.advice == UNKNOWN.next_step else found
 
 

@@ -13,8 +13,8 @@ class Pattern(Enum):
     APPLIED_TWICE = "applied twice", "Look for a second optimizer step, or a forward pass that checkpointing repeats."
     BATCH_SPLIT = "batch split", ""
     BROKEN_TIE = "broken tie", "Tie the weights before wrapping, and keep both users in one sharding unit."
-    CONSTANT_RATIO = "constant ratio", ("Look for a sum in place of a mean, a division done twice, or clipping on one "
-        "side only.")
+    CONSTANT_RATIO = "constant ratio", ("Look for a wrong constant: a sum in place of a mean, a wrong count, a "
+        "division done twice, or clipping on one side only.")
     DIFFERENT_INPUT = "different input", "Check the sampler's seed and epoch, and what a resume restores of them."
     DIFFERENT_SETTING = "different setting", ("Check the optimizer's arguments, how often the scheduler steps, and how "
         "groups are chosen after wrapping.")
@@ -27,8 +27,8 @@ class Pattern(Enum):
     EXTRA = "extra", "Check requires_grad, and which parameters each optimizer was given."
     LOSS_WEIGHT = "loss weight", ("Set the recipe's `loss_weight`: 'sum' for a summed loss, or `lambda part: <number "
         "of tokens>`.")
-    LOST_PRECISION = "lost precision", ("Declare the format if it is meant; otherwise look for a cast or a missing "
-        "fp32 master copy.")
+    LOST_PRECISION = "lost precision", ("Look for a stray .half() or .bfloat16(), or a missing fp32 master copy. If "
+        "the format is intended, pass it as `precision`.")
     MISSING = "missing", ("Look for a detach, reentrant checkpointing whose input needs no gradient, or state not "
         "loaded.")
     NON_FINITE = "non-finite", ("Look for overflow in a half format, a division by zero, or memory that was never "
@@ -48,8 +48,9 @@ class Pattern(Enum):
         "pass: look for a later pass that overwrites them.")
     SIGN_FLIPPED = "sign flipped", "Look for `maximize`, a gradient reversal or a negated loss."
     STALE = "stale", "Look for a cache or buffer that is not refreshed, or gradients that are not zeroed."
-    UNKNOWN = "unknown", "result.locate() finds the code at fault, and result.explain() the options that bring it on."
-    WEIGHT_DECAY = "weight decay", "Check the weight-decay groups: flattening makes every parameter 1-D."
+    UNKNOWN = "unknown", "result.locate() finds the line of code, and result.explain() finds the options that cause it."
+    WEIGHT_DECAY = "weight decay", ("Check each parameter group's weight_decay. A rule such as p.ndim > 1 fails once "
+        "a wrapper flattens parameters.")
     ZERO = "zero", "Look for a buffer that is cleared too early or read before it is filled, or state not loaded."
     ZERO_FOR_NONE = "zero for none", "Keep unused gradients at None, or leave those parameters out of the optimizer."
     # fmt: on
@@ -82,4 +83,4 @@ class Signature(NamedTuple):
         return self._replace(cause=f"{self.cause} {sentence}")
 
 
-UNKNOWN = Signature(Pattern.UNKNOWN, "The difference is beyond rounding, and fits none of the known patterns.")
+UNKNOWN = Signature(Pattern.UNKNOWN, "The difference is too large for rounding, and fits no known pattern.")

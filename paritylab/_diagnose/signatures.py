@@ -91,10 +91,12 @@ class _PatternTests:
             fits = format_of(self.whole[0].dtype) == name or torch.equal(rounded(self.seen, name), self.seen)
             if fits and (lost := distance(rounded(self.expected, name), self.expected)):
                 if self.error <= 4 * lost:
-                    cause = f"Its values are rounded to {name}, which was not declared."
+                    cause = f"Its values are rounded to {name}, although the run's precision is higher."
                     return Signature(Pattern.LOST_PRECISION, cause)
                 if self.error <= 4 * EPSILON[name] * size:
-                    return Signature(Pattern.LOST_PRECISION, f"It was computed in {name}, which was not declared.")
+                    return Signature(
+                        Pattern.LOST_PRECISION, f"It was computed in {name}, although the run's precision is higher."
+                    )
         return None
 
     def scaled(self) -> Signature | None:

@@ -23,7 +23,10 @@ def per_rank_signature() -> Signature:
     return Signature(
         Pattern.BATCH_SPLIT,
         "Each rank updates it from its own rows, and the reference from all of them.",
-        advice="Reduce it over the ranks if it should describe the whole batch. Otherwise, compare like for like.",
+        advice=(
+            "Reduce it over the ranks if it should describe the whole batch. Otherwise split the reference's batch "
+            "in the same way."
+        ),
     )
 
 
@@ -84,7 +87,11 @@ def state_signature(key: Key, evidence: Evidence, counter: Evidence | None, sett
     share = (signature.ratio or 0) - 1
     scaled = signature.pattern is Pattern.CONSTANT_RATIO and not signature.of_change
     if scaled and abs(share) < 0.05 and _lies_along_start(evidence):
-        return Signature(Pattern.WEIGHT_DECAY, f"Its update is off by {share:.3g} times the weight itself.")
+        return Signature(
+            Pattern.WEIGHT_DECAY,
+            f"Its update differs from the reference's by {share:.3g} times the weight, as other weight decay would "
+            "make it.",
+        )
     return signature
 
 

@@ -191,10 +191,13 @@ class JobRun(RunRecord):
         reasons = [message["why"] for message in sorted(self.said("why"), key=lambda message: -message["progress"])]
         return self._told(f"It ended without a training step: {next(iter(reasons), 'it never imported torch.')}")
 
+    @property
+    def printed(self) -> str:
+        """The end of its output. Secrets are hidden before any cut could leave half of one unrecognised."""
+        return redacted(self._tail.decode(errors="replace"), self._launcher.secrets).replace("\r", "\n").strip()
+
     def _told(self, what: str) -> str:
-        # Secrets are hidden before lines are cut short, which could leave half of one unrecognised.
-        printed = redacted(self._tail.decode(errors="replace"), self._launcher.secrets)
-        lines = printed.replace("\r", "\n").strip().splitlines()
+        lines = self.printed.splitlines()
         # A launcher ends with a summary of its own, below the error that matters.
         summary = next((at for at, line in enumerate(lines) if _LAUNCHERS_SUMMARY.match(line)), len(lines))
         lines = lines[:summary] or lines

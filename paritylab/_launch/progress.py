@@ -1,14 +1,18 @@
 """What users see of a job while it runs: a line of status, and points for the plots."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 
 from paritylab._core import Key, Kind
+from paritylab._core.files import change_times
 from paritylab._core.formats import is_half
 from paritylab._judge.policy import BEYOND_FP32
 from paritylab._launch.job import Event, Said
 from paritylab._launch.processes import JobRun, RunRecord
-from paritylab._result.live import Started, Suspect, Trained
+from paritylab._result.live import Printed, Read, Started, Suspect, Trained
+
+_OUTPUT_SECONDS, _OUTPUT_LINES = 1.0, 200
 
 
 class JobProgress:
@@ -18,6 +22,7 @@ class JobProgress:
         self._label = run.label + (f" upcast to {run.plan.upcast.to}" if run.plan.upcast else "")
         self._status, self._reported = "", 0
         self._steps: dict[int, list[dict]] = {}
+        self._printed, self._looked, self._files = "", time.monotonic(), 0
 
     def _position(self) -> str:
         run, plan = self._run, self._run.plan
@@ -42,6 +47,18 @@ class JobProgress:
         for step in dict.fromkeys(report["step"] for report in new):
             yield self._trained(plan.skip + step, self._steps[step])
             yield from self._suspect(plan.skip + step, self._steps[step])
+
+        if run.ended or time.monotonic() - self._looked > _OUTPUT_SECONDS:
+            self._looked = time.monotonic()
+            yield from self._output_and_files()
+
+    def _output_and_files(self) -> Iterator[Event]:
+        if (printed := "\n".join(self._run.printed.splitlines()[-_OUTPUT_LINES:])) != self._printed:
+            self._printed = printed
+            yield Printed(printed)
+        if new := [message["code"] for message in self._run.said("code")[self._files :]]:
+            self._files += len(new)
+            yield Read(change_times(seen for seen, real in new if seen == real))
 
     def _trained(self, step: int, reports: list[dict]) -> Trained:
         with_loss = [report for report in reports if report["loss"] is not None]

@@ -50,22 +50,28 @@ class Settings:
     stop_at_first: bool = option(False, "Stop at the first divergence")
     deterministic: bool = option(True, "Ask torch for deterministic kernels")
     timeout: float = option(300.0, "Seconds without progress after which a rank counts as hung", minimum=0.1)
-    drift: bool = option(True, "Also let the reference run on its own")
+    drift: bool = option(True, "Also train the reference on its own, to plot how far the runs drift apart")
     same_start: bool = option(False, "The reference takes the candidate's starting weights")
     convert: Convert | None = None
-    upcast: bool = option(True, "Judge a half-precision pair in fp32 too, and settle a script's fp32 suspects in fp64")
+    upcast: bool = option(
+        True, "Run a half-precision pair again in fp32 to find small faults, and confirm fp32 faults in fp64"
+    )
     from_step: int = option(0, "The first step to judge; those before it run unwatched")
-    dropout: Literal["auto", "off", "keep"] = option("auto", "auto turns it off if the sides cannot draw equal masks")
-    batches: Literal["own", "taped"] = option("own", "taped gives one side the other's batches")
+    dropout: Literal["auto", "off", "keep"] = option(
+        "auto", "auto turns dropout off if the sides cannot draw equal masks"
+    )
+    batches: Literal["own", "taped"] = option("own", "taped gives the reference the candidate's batches")
     precision: Literal["tf32", "bf16", "fp16", "fp8"] | None = option(
-        None, "A coarser format, in use where it cannot be seen"
+        None, "A format that a script uses where paritylab cannot see it, as in a DDP compression hook"
     )
     ignore: tuple[str, ...] = option((), "Name patterns of tensors and modules that are not judged, such as *.inv_freq")
     names: Mapping[str, str] | None = None
     keep_files: str | None = option(None, "A folder in which to keep each run's whole log and the files that it wrote")
-    workdir: str | None = option(None, "Where tapes go, by default the temporary folder; all nodes must share it")
+    workdir: str | None = option(
+        None, "The folder for temporary files, by default $TMPDIR; on a cluster, one that all nodes share"
+    )
     max_runs: int = option(
-        16, "The most job starts, both sides together; past it the verdict is inconclusive", minimum=1
+        16, "How often the two scripts may be started in all; past that the verdict is inconclusive", minimum=1
     )
 
     def plan(self, steps: int, skip: int, without_dropout: bool) -> Plan:

@@ -28,6 +28,7 @@ from paritylab._launch.placement import STAGED, Placement
 from paritylab._launch.serialization import arriving_on
 
 _OWN_CODE = str(Path(__file__).parents[1] / "_")
+_LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
 _TORCH_PLUMBING = str(Path(sysconfig.get_paths()["purelib"], "torch", "nn", "modules", "module.py"))
 
 
@@ -102,7 +103,16 @@ def failure(error: BaseException, rank: int, position: tuple[str, int, str]) -> 
     if isinstance(error, ParityError):
         return Failed(f"{place}. {error}")
     frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
-    users = [frame for frame in frames if not frame[0].startswith(_OWN_CODE) and frame[0] != _TORCH_PLUMBING]
+    # A library's frame that calls paritylab, such as a decorator's, is not part of the user's traceback.
+    callees = [file for file, *_ in frames[1:]] + [""]
+    is_plumbing = lambda file, callee: (
+        file == _TORCH_PLUMBING or (file.startswith(_LIBRARIES) and callee.startswith(_OWN_CODE))
+    )
+    users = [
+        frame
+        for frame, callee in zip(frames, callees)
+        if not (frame[0].startswith(_OWN_CODE) or is_plumbing(frame[0], callee))
+    ]
     text = "".join(traceback.format_exception_only(error)).strip()
     if is_out_of_memory(error):
         place += ": it ran out of memory. Use a smaller model or batch, or `paritylab record` each run on its own"

@@ -16,7 +16,13 @@ class Backward(Segment):
             drawing = [each for each in operations if any(word in each.name for word in ("dropout", "rand", "bern"))]
             if drawing:
                 return Blame(drawing[0], "draws other random numbers when it is recomputed", drawing[1:])
-            return Blame(operations[0], "begins the code that repeats differently", operations) if operations else None
+            return (
+                Blame(
+                    operations[0], "is the first operator that gives another result when it is recomputed", operations
+                )
+                if operations
+                else None
+            )
         return self._in_derivatives()
 
     def _in_derivatives(self) -> Blame | None:
@@ -44,7 +50,7 @@ class Backward(Segment):
             return None
         last_wrong = [each for each in stock if right.issuperset(each.outputs)] or stock
         unusual = next((each for each in reversed(reference) if each.role is not Role.OPERATOR), None)
-        why = "gets the right gradient, and is the first to hand back one that the reference never has"
+        why = "gets the right gradient, and is the first to return one that matches none of the reference's"
         return Blame(last_wrong[-1], why, last_wrong, unusual)
 
     def _at_cut(self, suspects: list[Operation]) -> Blame:

@@ -162,7 +162,12 @@ class Forward(Segment):
         alike = [each for each in reference if layouts & _layouts(self.reference, each.outputs)]
         counterpart = next(chain((each for each in reference_ready if each.name == first.name), alike, reference), None)
         return self._mixed_up(
-            Blame(first, "is the first to compute a value that the reference never has", operations, counterpart)
+            Blame(
+                first,
+                "is the first operator whose result matches nothing that the reference computes",
+                operations,
+                counterpart,
+            )
         )
 
     def _without_unshared_constants(self, operations: list[Operation], reference: list[Operation]) -> list[Operation]:

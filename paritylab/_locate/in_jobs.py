@@ -181,7 +181,7 @@ class Rerun(JobRunner):
             return place
         if place.part != "unknown":
             return dataclasses.replace(place, cause=f"It shows in eager mode too. {place.cause}")
-        cause = "In eager mode no module departs. To narrow down what the compiler changes, compare two recipes."
+        cause = "In eager mode all modules agree. To narrow down what the compiler changes, compare two recipes."
         return Place(step=finding.step, part="compiler", cause=cause)
 
     def _gradient(self, finding: Finding, pairs: list[Pair]) -> Gradient:

@@ -46,6 +46,6 @@ def place_in_passes(finding: Finding, pairs: list[Pair], gradient: Gradient | No
         for pair, own in zip(pairs, delivered or ()):
             found += of_parameter(pair, key.name, own, finding.signature == Pattern.ZERO_FOR_NONE.value)
     if not (chosen := strong(found, finding.phase in (Kind.OUTPUT.phase, Kind.LOSS.phase))):
-        cause = "With the same inputs and incoming gradients on both sides, no module departs beyond rounding."
+        cause = "With the same inputs and incoming gradients on both sides, every module agrees to within rounding."
         return Place(step=finding.step, part="unknown", cause=cause)
     return place_of(finding.step, chosen)

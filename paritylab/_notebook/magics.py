@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import shlex
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from paritylab._api import flags
 from paritylab._api.bisection import Bisection
 from paritylab._api.code_generation import user_names
-from paritylab._api.comparison import check_recipes, launch
+from paritylab._api.comparison import launch
 from paritylab._api.recording import add_recording_flags, record_flags
 from paritylab._api.result import Result, write_report
 from paritylab._api.run import latest_result
@@ -22,6 +23,15 @@ from paritylab._core import ParityError, RecipeError, RunError, counted
 from paritylab._notebook.entry import lab
 
 _NAMED = "by its name in the notebook"
+
+
+def _words(line: str) -> list[str]:
+    """As a shell splits it: a # begins a comment only at the start of a word."""
+    lexer, words = shlex.shlex(stream := io.StringIO(line), posix=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    while not line[stream.tell() :].lstrip().startswith("#") and (word := lexer.get_token()) is not None:
+        words.append(word)
+    return words
 
 
 def _magic(add_flags: Callable[[argparse.ArgumentParser], object]) -> Callable[[Any], Any]:
@@ -38,7 +48,7 @@ def _magic(add_flags: Callable[[argparse.ArgumentParser], object]) -> Callable[[
         @functools.wraps(method)
         def run(self: Any, line: str, *cell: str) -> Any:
             try:
-                words = shlex.split(line)
+                words = _words(line)
             except ValueError as error:
                 raise UsageError(f"{error} in {line!r}.") from None
             try:
@@ -164,15 +174,7 @@ class ParityMagics(Magics):
     @_magic(_sweep_flags)
     def parity_sweep(self, given: argparse.Namespace) -> Any:
         """Compare every combination of some options, and return the sweep."""
-        asked = flags.request(given, flags.Names(user_names()))
-        check_recipes({"reference": asked.reference, "candidate": asked.candidate}, asked.settings.steps)
-        grid = {}
-        for axis in given.grid:
-            name, _, values = axis.partition("=")
-            if not values:
-                raise RecipeError(f"--grid takes NAME=A,B, such as precision=fp32,bf16, but got {axis!r}.")
-            name, engine = name.lower().replace("-", "_"), type(asked.candidate.engine).__name__
-            grid[name] = [flags.option_value(name, value, engine) for value in values.split(",")]
+        asked, grid = flags.sweep_request(given, flags.Names(user_names()))
 
         def reference_for(candidate: Any, chosen: dict[str, Any]) -> Any:
             return asked.reference.replace(**flags.reference_changes(given.reference, candidate))

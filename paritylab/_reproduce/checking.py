@@ -1,6 +1,7 @@
 """Running a drafted script in a fresh process, and putting it in its place."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 from paritylab._codegen.namespace import DATA_FOLDER
 from paritylab._core import ParityError
 from paritylab._core.files import scratch_folder, write_whole
+from paritylab._core.interrupting import interruptible
 from paritylab._core.secrets import redacted
 
 SCRIPT = "reproduce.py"
@@ -44,6 +46,13 @@ def write(folder: Path, source: str, files: dict[str, bytes]) -> None:
             earlier.unlink()
 
 
+def _kill(process: subprocess.Popen[str]) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+            child.kill()
+    process.kill()
+
+
 def run(
     source: Callable[[Path], str], files: dict[str, bytes], timeout: float | None, variables: dict[str, str]
 ) -> Ran:
@@ -54,12 +63,10 @@ def run(
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": pipe, "stderr": pipe, "errors": "replace"}
         with subprocess.Popen([sys.executable, SCRIPT], cwd=folder, env=os.environ | variables, **streams) as process:
             try:
-                output, errors = process.communicate(timeout=timeout)
+                with interruptible(functools.partial(_kill, process)):
+                    output, errors = process.communicate(timeout=timeout)
                 return Ran(process.returncode, *(redacted(text, variables.values()) for text in (output, errors)))
             except subprocess.TimeoutExpired:
                 return Ran(None, "", f"It did not end within {timeout:g} seconds.")
             finally:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-                        child.kill()
-                process.kill()
+                _kill(process)

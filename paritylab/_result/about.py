@@ -38,8 +38,10 @@ class About:
     """Python, or a command, that repeats the comparison."""
 
     def updated(self, fields: dict[str, Any]) -> "About":
-        """The dicts that describe the sides, and the list of what differs, are added to."""
-        joined: dict[str, Any] = {"differing": list(dict.fromkeys([*self.differing, *fields.get("differing", ())]))}
+        """The dicts that describe the sides, and the lists of notes and of what differs, are added to."""
+        joined: dict[str, Any] = {}
+        for name in ("differing", "notes"):
+            joined[name] = list(dict.fromkeys([*getattr(self, name), *fields.get(name, ())]))
         for name in ("environment", "reference", "candidate"):
             joined[name] = getattr(self, name) | fields.get(name, {})
         return replace(self, **fields | joined)

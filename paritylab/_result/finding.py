@@ -1,8 +1,10 @@
+import math
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from paritylab._core import counted
+from paritylab._measure import ROOT
 
 PHASES = ("init", "input", "forward", "loss", "gradient", "optimizer", "parameter", "buffer", "tracked")
 
@@ -12,13 +14,16 @@ def phase_order(phase: str) -> int:
 
 
 def place_named(phase: str, tensor: str) -> str:
+    name, _, entry = tensor.rpartition(".")
+    if phase == "gradient" and name and entry == "clipped":
+        return f"the clipped gradient of {name}"
     return {
         "init": f"the starting value of {tensor}",
-        "input": f"the input {tensor}",
-        "forward": f"the output of {tensor}",
+        "input": f"the model's input {tensor.removeprefix('input.')}",
+        "forward": "the model's output" if tensor == ROOT else f"the output of {tensor}",
         "loss": "the loss",
         "gradient": f"the gradient of {tensor}",
-        "optimizer": f"the optimizer's {tensor}",
+        "optimizer": f"the optimizer's {entry}" + f" for {name}" * bool(name),
         "tracked": f"the tracked tensor {tensor}",
     }.get(phase, f"the {phase} {tensor}")
 
@@ -39,6 +44,8 @@ class Finding:
     """Relative to the reference's norm. Under a fixed tolerance, the atol that passing would need."""
     limit: float
     """The largest error that would have passed."""
+    is_absolute: bool = False
+    """A fixed tolerance made this finding, so `error` and `limit` are values of atol."""
     signature: str = "unknown"
     rule: str = ""
     """The judge's rule that made this finding, such as "beyond_floor". Empty in a result that an old release saved."""
@@ -79,16 +86,24 @@ class Finding:
 
     @property
     def details(self) -> list[str]:
-        lines = [f"Error {self.error:.3g} against a limit of {self.limit:.3g}."]
+        lines = []
+        if self.is_absolute:
+            lines.append(f"It would need atol={self.error:.3g} to pass, and has atol={self.limit:.3g}.")
+        elif 0 < self.limit < self.error < math.inf and self.signature != "different setting":
+            lines.append(f"Its relative error is {self.error:.3g}, and rounding explains at most {self.limit:.3g}.")
         if self.detected_at != self.step:
-            lines.append(f"The evidence sufficed at step {self.detected_at}.")
+            lines.append(f"It was confirmed at step {self.detected_at}.")
         if self.index:
             rows = f"; only rows {self.rows[0]} to {self.rows[1]} are affected" if self.rows else ""
             rows = f"; only row {self.rows[0]} is affected" if self.rows and self.rows[0] == self.rows[1] else rows
             lines.append(f"The worst element is {list(self.index)}{rows}.")
         if self.effects:
-            lines.append(f"{counted(len(self.effects), 'more tensor')} departed with it or after it.")
+            lines.append(f"{counted(len(self.effects), 'more tensor')} went wrong with it or after it.")
         return lines
+
+    def next_step(self, is_located: bool) -> str:
+        """The advice, unless it asks for a line that has been found."""
+        return "" if is_located and "locate()" in self.advice else self.advice
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(textwrap.fill(str(self), 110))

@@ -35,10 +35,24 @@ class Suspect:
     def sentence(self) -> str:
         where = f"step {self.step}{', upcast to fp32' * self.upcast}"
         what = "the loss" if self.key.kind.phase == "loss" else f"the {self.key.kind.phase} of {self.key.label}"
-        return f"Suspect at {where}, being confirmed: {what} is off by {self.error:.2g}."
+        return f"Possible fault at {where}, being confirmed: {what} is off by {self.error:.2g}."
 
 
-News = Started | Trained | Suspect
+@dataclass(frozen=True)
+class Printed:
+    """The end of what the job that was started last has printed so far, without its secrets."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Read:
+    """The user's code and configuration files that a job has opened, each with the time of its last change."""
+
+    files: dict[str, int]
+
+
+News = Started | Trained | Suspect | Printed | Read
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,9 @@ class Live:
 
     runs: tuple[tuple[Started, dict[int, Trained]], ...] = ()
     suspects: dict[tuple[bool, int], Suspect] = field(default_factory=dict)
+    printed: dict[int, str] = field(default_factory=dict)
+    """By the run's position in `runs`."""
+    files: dict[str, int] = field(default_factory=dict)
 
     @property
     def suspect(self) -> Suspect | None:
@@ -56,6 +73,10 @@ class Live:
     def with_news(self, news: News) -> "Live":
         if isinstance(news, Suspect):
             return dataclasses.replace(self, suspects={(news.upcast, news.step): news} | self.suspects)
+        if isinstance(news, Printed):
+            return dataclasses.replace(self, printed=self.printed | {len(self.runs) - 1: news.text})
+        if isinstance(news, Read):
+            return dataclasses.replace(self, files=news.files | self.files)
         if isinstance(news, Started):
             return dataclasses.replace(self, runs=(*self.runs, (news, {})))
         started, steps = self.runs[-1]

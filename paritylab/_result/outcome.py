@@ -1,11 +1,12 @@
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paritylab._core import ParityError, is_half
+from paritylab._core import ParityError, counted, is_half
 from paritylab._core.formats import EPSILON
+from paritylab._judge.policy import BLIND_LIMIT
 from paritylab._result.about import About
 from paritylab._result.finding import Finding
 from paritylab._result.log import Log
@@ -35,6 +36,13 @@ class Outcome:
     def _verdict(self) -> Verdict:
         return decide(self._log, self.tolerance, self._unfinished, self._about)
 
+    @property
+    def _steps_missing(self) -> str:
+        """Why steps are missing, for judging again. A run that has diverged may have stopped for that reason."""
+        stopped = self.first and self.steps < self._about.steps
+        extent = f"{self.steps} of {counted(self._about.steps, 'step')}"
+        return self._unfinished or (f"the run ended at its first divergence, after {extent}" if stopped else "")
+
     @functools.cached_property
     def _judged(self) -> Judged:
         return judged(self._log, self._verdict)
@@ -53,6 +61,11 @@ class Outcome:
         log.findings = [dataclasses.replace(found, upcast=False) for found in self._measured if found.upcast]
         about = About(steps=self._about.steps, anchored=self.anchored, drift=not self.anchored, is_upcast=True)
         return Outcome(log, about, "auto", self._unfinished)
+
+    @property
+    def _site(self) -> Any:
+        """The code at fault, which only a `Result` can find."""
+        return None
 
     @property
     def _telling(self) -> "Outcome":
@@ -127,35 +140,43 @@ class Outcome:
                 f"Within tolerance: over {steps} the runs differ by more than rounding is known to explain, but by "
                 f"less than a limit of {_share(widest_limit(self._log, about))}{blind}. A smaller fault would pass."
             )
-        also = ", and upcast to fp32 only by fp32 rounding" * bool(
+        also = ", and they also agree when both are upcast to fp32" * bool(
             upcast and not why and upcast.verdict != "within_tolerance"
         )
         if not about.anchored:
             hidden = blind or ", but a small fault could hide in it"
-            return f"Rounding, as far as drift can tell: {steps} fit {coarse} rounding{also}{hidden}."
+            return (
+                f"Rounding, as far as drift can tell: over {steps} the runs differ no more than {coarse} rounding "
+                f"explains{also}{hidden}."
+            )
         also *= is_half(coarse)
         reach = self._reach(upcast if upcast and not why else self) if is_half(coarse) else ""
         return f"Rounding: over {steps} the runs differ only by {coarse} rounding{also}{blind}.{reach}"
 
     @property
-    def _typical_sensitivity(self) -> str:
+    def _typical_sensitivity(self) -> float:
         found = gradient_sensitivity(self._log.rows, self._about.coarsest_format)
         errors = [float(row["any_error"]) for row in found if np.isfinite(row["any_error"])]
-        return _share(float(np.median(errors))) if errors else ""
+        return float(np.median(errors)) if errors else 0.0
 
     def _reach(self, sharpest: "Outcome") -> str:
         least, own = sharpest._typical_sensitivity, self._typical_sensitivity
-        in_half = f", or of {own} if it exists only in {self._about.coarsest_format}" * bool(
-            own and sharpest is not self
-        )
-        return f" A fault of {least} in a typical gradient would have shown{in_half}." if least else ""
+        coarse, hidden = self._about.coarsest_format, own >= BLIND_LIMIT
+        if not least or least >= BLIND_LIMIT:
+            return " Rounding is so large here that it would hide most faults." * bool(least)
+        reach = f" An error of {_share(least)} in a typical gradient would have been found"
+        if not own or sharpest is self:
+            return f"{reach}."
+        if hidden:
+            return f"{reach}, unless it occurs only in {coarse}."
+        return f"{reach}, or one of {_share(own)} if it occurs only in {coarse}."
 
     def _beside_rounding(self, found: Finding) -> str:
         """For a half-precision pair: which run showed a finding, and how large it is beside the format's rounding."""
         rows, coarse = self._log.rows, self._about.coarsest_format
         if not self._upcast or self.tolerance != "auto":
             return ""
-        run = "with both runs upcast to fp32" if found.upcast else f"in the runs as they are, in {coarse}"
+        run = "with both runs upcast to fp32" if found.upcast else f"in the {coarse} runs"
         if found.phase in ("init", "input", "parameter", "optimizer") or not (
             np.isfinite(found.error) and is_half(coarse)
         ):
@@ -182,8 +203,6 @@ class Outcome:
             notes.insert(0, f'This tolerance hides a fault: "auto" finds {missed.signature} at {missed.where}.')
         if self.first and self._unfinished:
             notes.append(f"The run is incomplete: {self._unfinished}.")
-        if not self._about.drift:
-            notes.append("Drift was not measured. Pass drift=True (--drift) to plot it.")
         return notes
 
     @property
@@ -278,7 +297,7 @@ class Outcome:
 
     def suggest_tolerance(self) -> SuggestedTolerance:
         """The tightest round rtol and atol that this healthy run passes with a margin of two."""
-        measured = Outcome(self._log, self._about, "auto", self._unfinished)
+        measured = Outcome(self._log, self._about, "auto", self._steps_missing)
         if not measured.ok:
             raise ParityError(f"Only a healthy run can justify a tolerance. {measured.summary}")
         if self._about.sketched:

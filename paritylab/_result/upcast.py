@@ -27,7 +27,9 @@ from paritylab._result.log import Log
 LOST_PRECISION, UNKNOWN = "lost precision", "unknown"
 TURNED_OFF = "upcasting was turned off"
 _PARTED_INPUTS = Obstacle(INPUT, "one side rounds its data where upcasting cannot widen it, as in NumPy or in place")
-_OTHER_MATHS = Obstacle(PASSES, "only upcasting makes the two sides differ, so one chooses a value or a path by dtype")
+_OTHER_MATHS = Obstacle(
+    PASSES, "the sides differ only when upcast, so one of them picks a constant or a code path by dtype"
+)
 _ONLY_IN_HALF = (
     "Upcast to fp32 the two sides agree here, so look for lost precision, a race, or a path that only half precision "
     "takes."
@@ -127,7 +129,7 @@ def _with_cast(found: Finding, about: About) -> Finding:
     proof = f"The error goes away once the candidate's casts to half precision, at {places}, are widened."
     if found.signature == LOST_PRECISION:
         return dataclasses.replace(found, cause=f"{found.cause} {proof}")
-    advice = "Remove the cast, or if it is meant, declare the format with `precision`."
+    advice = "Remove the cast. If it is intended, pass its format as `precision`."
     return dataclasses.replace(found, signature=LOST_PRECISION, cause=proof, advice=advice)
 
 
@@ -171,7 +173,7 @@ def not_looked_for(log: Log, about: About) -> str:
     if not is_blurred(log, about.coarsest_format) or log.identical:
         return ""
     if about.not_upcast or log.upcast is None:
-        return about.not_upcast or "only a comparison that runs the two sides can upcast them"
+        return about.not_upcast or "recordings cannot be run again in fp32. Use `paritylab check`"
     reasons = [why for _, why in _obstacles(log, log.upcast, about)]
     reasons += [f"upcast to fp32, {doubt.text.partition('. ')[0]}" for doubt in _further_doubts(log, "auto")]
     if not reasons and log.upcast.findings and not upcast_findings(log, log.upcast, about):

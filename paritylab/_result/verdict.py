@@ -52,13 +52,19 @@ def needed_atol(log: Log, rtol: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def first_failure(log: Log, limits: Tolerance) -> tuple[Finding | None, bool]:
-    """The first row that fails a fixed tolerance, and whether every row could be decided."""
+    """The first row that fails a fixed tolerance, and whether the stored measurements can tell.
+
+    They can only if the first row that may fail is known exactly. Otherwise a run with this tolerance could name
+    another step, tensor or error.
+    """
     rows, (lower, upper) = log.rows, needed_atol(log, limits.rtol)
-    failing = np.flatnonzero(runs.beyond_tolerance(lower, limits.atol))
-    if not len(failing):
-        return None, not (upper > limits.atol).any()
-    step = int(rows.step[failing[0]])
-    row = min(failing[rows.step[failing] == step], key=lambda row: phase_order(rows.keys[rows.series[row]][0]))
+    may_fail = np.flatnonzero(runs.beyond_tolerance(upper, limits.atol))
+    if not len(may_fail):
+        return None, True
+    step = int(rows.step[may_fail[0]])
+    row = min(may_fail[rows.step[may_fail] == step], key=lambda row: phase_order(rows.keys[rows.series[row]][0]))
+    if lower[row] < upper[row]:
+        return None, False
     phase, tensor = rows.keys[rows.series[row]]
     finding = Finding(
         step=step,
@@ -68,11 +74,12 @@ def first_failure(log: Log, limits: Tolerance) -> tuple[Finding | None, bool]:
         rank=None if math.isnan(rows["rank"][row]) else int(rows["rank"][row]),
         error=float(lower[row]),
         limit=limits.atol,
+        is_absolute=True,
         signature="beyond tolerance",
         rule=runs.beyond_tolerance.__name__,
         cause=(
-            f"It differs by up to {rows['max_abs'][row]:.3g}, beyond rtol={limits.rtol:g}, atol={limits.atol:g}. "
-            "Its error is the atol that it would need."
+            f"Its elements differ by up to {rows['max_abs'][row]:.3g}, and fail rtol={limits.rtol:g}, "
+            f"atol={limits.atol:g}."
         ),
     )
     return finding, True
@@ -83,13 +90,13 @@ def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[Do
     earlier = [found for found in measured if found.step <= failure.step]
     for found in earlier:
         if (found.step, found.phase, found.tensor) == (failure.step, failure.phase, failure.tensor):
-            return dataclasses.replace(found, error=failure.error, limit=failure.limit, upcast=False)
+            return dataclasses.replace(found, error=failure.error, limit=failure.limit, is_absolute=True, upcast=False)
     if earlier:
         cause = f"{failure.cause} It follows from {earlier[0].where}: {earlier[0].cause}"
         return dataclasses.replace(failure, cause=cause, signature=earlier[0].signature, advice=earlier[0].advice)
     if doubts:
         return failure
-    advice = "Up to this step the difference is rounding: tolerance='auto' or suggest_tolerance() allows for it."
+    advice = 'Up to this step the difference is rounding, so this tolerance is too tight. Use tolerance="auto".'
     return dataclasses.replace(failure, advice=advice)
 
 
@@ -127,7 +134,7 @@ def decide(log: Log, tolerance: str | Tolerance, unfinished: str, about: About |
         if failure:
             found = _with_cause(failure, measured, log.remarks.doubts_of("any", "auto"))
             return Verdict("diverged", (found,), fixed=limits)
-        if tolerance == "exact" and measured:
+        if tolerance == "exact" and measured and decided:
             return Verdict("diverged", measured)
         if not decided:
             doubts = [Reason.NEEDS_RERUN(rtol=limits.rtol, atol=limits.atol)]
@@ -166,7 +173,8 @@ def _by_floors(log: Log, verdict: Verdict) -> Judged:
 def _by_tolerance(log: Log, limits: Tolerance) -> Judged:
     lower, upper = needed_atol(log, limits.rtol)
     departed = lower > limits.atol
-    error = np.where(np.isnan(log.rows["max_abs"]), math.nan, np.where(departed, lower, np.maximum(upper, 0)))
+    unknown = np.isnan(log.rows["max_abs"]) | (~departed & (upper > limits.atol))
+    error = np.where(unknown, math.nan, np.where(departed, lower, np.maximum(upper, 0)))
     with np.errstate(divide="ignore", invalid="ignore"):
         margin = np.where(error == 0, math.inf, limits.atol / error)
     return Judged(error, np.broadcast_to(limits.atol, len(error)), departed, margin, limits)

@@ -129,7 +129,7 @@ def _colour_key(grid: Grid, y: float, width: int) -> tuple[list[Markup], float]:
     swatches = {
         ("beyond its limit", palette.ALARM): grid.departed,
         ("equal", "#8a8a8a3c"): grid.values == 0,
-        ("missing", svg.MISSING): np.isnan(grid.values),
+        ("not known at this rtol" if grid.fixed else "missing", svg.MISSING): np.isnan(grid.values),
         ("NaN or inf", svg.NON_FINITE): np.isinf(grid.values),
     }
     x += 196

@@ -39,7 +39,7 @@ def render(macro: str, *arguments: Any) -> str:
 
 def headline(place: Place) -> str:
     if place.part == "unknown":
-        return f"No code could be shown to be at fault at step {place.step}."
+        return f"The faulty line at step {place.step} could not be found."
     if not place.stack and place.counterpart and not place.suspects and place.part != "module":
         return "The candidate leaves out a line of the reference."
     if place.is_shared and place.stack and not place.module:
@@ -82,17 +82,19 @@ def _excerpt(place: Place, sources: Mapping[str, Source]) -> list[Row]:
 def _remarks(place: Place, sources: Mapping[str, Source], shown: list[Row]) -> list[str]:
     marked = {row.number for row in shown if row.mark == "?"}
     far = [line for line in place.suspects if line.file != _shown(place)[0].file or line.number not in marked]
-    remarks = ["Lines marked ? could not be cleared."] * bool(marked)
-    remarks += [f"Not cleared either: {'; '.join(_named(line, sources) for line in far[:4])}."] * bool(far)
+    remarks = ["The lines marked ? may be at fault."] * bool(marked)
+    remarks += [f"These lines may be at fault as well: {'; '.join(_named(line, sources) for line in far[:4])}."] * bool(
+        far
+    )
     if (counterpart := place.counterpart) is not None:
         text = "".join(sources[counterpart.file].lines[counterpart.number - 1 : counterpart.number]).strip()
         remarks.append(
             f"{'In its place the' if _shown(place) else 'The'} reference runs {_named(counterpart, sources)}"
             + (f": {text}" if text else ".")
         )
-    remarks += ["No line could be shown to be at fault."] * (place.part == "communication" and not place.stack)
+    remarks += ["No single line was found to be at fault."] * (place.part == "communication" and not place.stack)
     remarks += [f"Called from {_named(line, sources)}." for line in place.stack[1:2]]
-    return remarks + [f"These depart on their own too: {listed(place.others)}."] * bool(place.others)
+    return remarks + [f"These modules are also wrong on their own: {listed(place.others)}."] * bool(place.others)
 
 
 def as_text(place: Place, sources: Mapping[str, Source]) -> str:

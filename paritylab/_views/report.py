@@ -24,8 +24,14 @@ def _as_image(markup: Markup) -> str:
 
 
 def _breakable(name: object) -> Markup:
-    """A dotted name may wrap at its dots, and nowhere else unless it must."""
-    return Markup(".<wbr>").join(str(name).split("."))
+    """A name or an expression may wrap after its punctuation, and nowhere else unless it must."""
+    return Markup("<wbr>").join(re.split(r"(?<=[.(=/])(?!\d|$)|(?<=[^\d]\.)", str(name)))
+
+
+def _with_code(words: str) -> Markup:
+    """Messages put the names of options between backticks."""
+    parts = re.split(r"`([^`]+)`", words)
+    return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
 def _whole_numbers(words: str) -> Markup:
@@ -40,7 +46,8 @@ def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("paritylab._views")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": text.number, "as_image": _as_image, "breakable": _breakable, "counted": counted}
-    environment.filters["whole_numbers"] = _whole_numbers
+    environment.filters |= {"whole_numbers": _whole_numbers, "with_code": _with_code}
+    environment.globals["as_it_is"] = str
     environment.globals |= {"what_it_means": text.what_it_means, "tolerance_words": text.tolerance_words}
     return environment
 

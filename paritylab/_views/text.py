@@ -76,16 +76,24 @@ def what_it_means(result: Outcome) -> str:
     rows = result._log.rows
     if result.verdict != "rounding" or not result.anchored:
         return ""
-    step, words = int(rows.step[-1]), "Run from the same state, each step differs no more than rounding alone makes it."
+    step, words = (
+        int(rows.step[-1]),
+        "Each step was compared from the same weights, and differs no more than rounding explains.",
+    )
     last = np.flatnonzero(rows.of_kind(Kind.PARAMETER) & (rows.step == step) & (rows["drift"] > 0))
     if not len(last):
         return words
     drifts = rows["drift"][last]
     name = rows.keys[rows.series[last[drifts.argmax()]]][1]
     gradient = rows.at((Kind.GRADIENT.phase, name), step)
-    why = ", whose gradient is all noise" if gradient is not None and rows["floor"][gradient] >= ALL_NOISE else ""
+    why = (
+        ", whose gradient is only rounding noise"
+        if gradient is not None and rows["floor"][gradient] >= ALL_NOISE
+        else ""
+    )
     return (
-        f"{words} Left to themselves the runs drift apart as that adds up: by {np.median(drifts):.1g} in a typical "
+        f"{words} Trained separately, the runs drift apart as rounding adds up: by {np.median(drifts):.1g} in a "
+        "typical "
         f"parameter, and {drifts.max():.1g} in {name}{why}."
     )
 
@@ -96,15 +104,17 @@ def written(text: str, path: str | os.PathLike[str] | None) -> str:
     return text
 
 
-def as_text(result: Outcome) -> str:
-    lines = []
+def difference(name: str, reference: str, candidate: str) -> str:
+    return f"{name}: {candidate or 'not set'} in the candidate, {reference or 'not set'} in the reference"
+
+
+def as_text(result: Outcome, is_located: bool = False) -> str:
+    lines: list[str] = []
     if first := result.first:
-        lines += [first.cause, " ".join(first.details), *([f"Next: {first.advice}"] if first.advice else [])]
-    lines += [f"Later, independently: {later.where}: {later.signature}." for later in result.findings[1:]]
-    lines += [
-        f"Differs: {name} is {candidate or 'not set'}, against {reference or 'not set'}"
-        for name, (reference, candidate) in result.differences.items()
-    ]
+        advice = first.next_step(is_located)
+        lines += filter(None, [first.cause, " ".join(first.details), advice and f"Next: {advice}"])
+    lines += [f"Also at {later.where}: {later.signature}." for later in result.findings[1:]]
+    lines += [f"Differs in {difference(name, *values)}" for name, values in result.differences.items()]
     lines += [f"Stand-in: {label}" for label in result.stand_ins]
     lines += [f"Note: {note}" for note in result.notes]
     lines += [f"Not checked: {entry}" for entry in result._unchecked]
@@ -168,7 +178,7 @@ def as_markdown(result: Outcome, site: str = "") -> str:
     worst = [(*row[:3], *map(number, row[3:][: len(columns) - 3])) for row in worst_tensors(result, 5)]
     sections = {
         "The code at fault": _fenced(site, "text"),
-        "Later, independent faults": [f"- {plain(found)}" for found in result.findings[1:]],
+        "Later findings": [f"- {plain(found)}" for found in result.findings[1:]],
         "Options that differ": markdown_table(
             ("Option", "Reference", "Candidate"), [(k, *v) for k, v in result.differences.items()]
         ),
@@ -180,7 +190,7 @@ def as_markdown(result: Outcome, site: str = "") -> str:
     }
     lines = [f"**{plain(result.summary)}**"]
     if first := result.first:
-        lines += ["", plain(" ".join([first.cause, *first.details])), "", plain(first.advice)]
+        lines += ["", plain(" ".join([first.cause, *first.details])), "", plain(first.next_step(bool(site)))]
     for title, body in sections.items():
         lines += ["", f"### {title}", "", *body] if body else []
     return "\n".join(lines) + "\n"

@@ -41,9 +41,9 @@ def read(source: Any) -> Config:
         raise RecipeError(f"DeepSpeed: config must be a dict or the path of a JSON file, but got {source!r}.")
     try:
         if isinstance(source, Mapping):
-            text = json.dumps(dict(source))
+            text: str | bytes = json.dumps(dict(source))
         else:
-            text = str(source) if str(source).lstrip().startswith("{") else Path(source).expanduser().read_text()
+            text = str(source) if str(source).lstrip().startswith("{") else Path(source).expanduser().read_bytes()
         config = json.loads(text)
     except (OSError, TypeError, ValueError) as error:
         raise RecipeError(f"DeepSpeed: config must be a dict or a JSON file, but reading it failed: {error}.") from None

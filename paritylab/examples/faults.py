@@ -69,6 +69,8 @@ def plant(recipe: Recipe, fault: str, *, tensor: str | None = None, step: int = 
     key = str(fault).lower().replace("_", "-").replace(" ", "-")
     if key not in FAULTS:
         raise RecipeError(f"There is no fault {fault!r}. Choose one of {', '.join(FAULTS)}.")
+    if step < 0:
+        raise RecipeError(f"A fault's step must be 0 or more, but got {step}.")
     hook, edit, default = FAULTS[key]
     earlier = getattr(recipe.hooks, hook)
 

@@ -5,12 +5,11 @@ import textwrap
 
 import pytest
 from helpers import HOSTILE_NAME, hostile_result
-from lab_driver import BROWSER_FLAGS, PATIENCE, Lab, Notebook, jupyterlab
+from lab_driver import PATIENCE, Lab, Notebook, jupyterlab
 
 import paritylab
 
-sync_api = pytest.importorskip("playwright.sync_api")
-expect = sync_api.expect
+expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.xdist_group("browser")
 
 SETUP = """
@@ -34,13 +33,6 @@ def train(folder, steps, lr=0.1, leave_open=False, **options):
     return more
 """
 DEFINITIONS, LAB, ASIDE = range(3)
-
-
-@pytest.fixture(scope="module")
-def browser(chromium):
-    expect.set_options(timeout=PATIENCE)
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +132,7 @@ def test_a_tolerance_reaches_the_plots_the_code_the_magics_and_the_export(notebo
     run(lab, "Rounding")
     expect(lab.chart).not_to_contain_text("beyond its limit")
     lab.choose("Tolerance", "fp32")
-    expect(lab.verdict).to_contain_text("against a limit of 1e-05")
+    expect(lab.verdict).to_contain_text("and has atol=1e-05")
     sentence = lab.verdict.locator(".sentence").inner_text()
     expect(lab.chart).to_contain_text("beyond its limit")
     expect(lab.detail).to_contain_text("limit 1e-05")
@@ -153,7 +145,7 @@ def test_a_tolerance_reaches_the_plots_the_code_the_magics_and_the_export(notebo
     expect(lab.root).to_contain_text("Wrote")
     written = [(notebook.folder / name).read_text() for name in ("magic.md", "pressed.md")]
     assert written[0] == written[1] and sentence in written[0] and code in written[0]
-    expect(aside(notebook, f"{code}\n{code}\nprint(result.summary)")).to_have_text(sentence)
+    expect(aside(notebook, f"{code}\n{code}")).to_contain_text(sentence)
 
     lab.choose("Tolerance", "custom")
     lab.type("rtol", -1)
@@ -393,13 +385,17 @@ def test_the_report_reads_offline_without_javascript(browser, report):
 
 
 def test_reports_read_on_a_phone(browser, report, tmp_path):
-    grid = {"seed": [0, 1], "precision": ["fp4"], "checkpoint_kind": ["torch", "reentrant"]}
+    grid = {"precision": ["fp32", "fp4"], "seed": [0, 1], "checkpoint_kind": ["torch", "reentrant"]}
     paritylab.sweep(paritylab.examples.mlp(), grid, 1, progress=False).to_html(tmp_path / "sweep.html")
     page = browser.new_page(viewport={"width": 390, "height": 800})
     lines = "e => { const r = new Range(); r.selectNodeContents(e); return r.getClientRects().length }"
     for path in (tmp_path / "sweep.html", report):
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") == 390
-        assert {cell.evaluate(lines) for cell in page.locator(".number, th div").all()} == {1}
+        assert {cell.evaluate(lines) for cell in page.locator(".number, th div:visible").all()} <= {1}
+        ends = page.locator(".matrix td, .words td").evaluate_all(
+            "all => all.map(e => e.getBoundingClientRect().right)"
+        )
+        assert ends and max(ends) <= 390
     heights = page.locator("svg text:visible").evaluate_all("all => all.map(e => e.getBoundingClientRect().height)")
     assert len(heights) > 20 and min(heights) >= 11

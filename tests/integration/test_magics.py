@@ -1,6 +1,7 @@
 import asyncio
 import html
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -104,7 +105,7 @@ def test_a_report_replaces_no_file_of_another_kind(shell, tmp_path):
     [
         ("offload", "recomputed differently"),
         ("TF32", "only by tf32 rounding"),
-        ("optimizer state", "step 3, in the optimizer's 1.weight.exp_avg: equal to another tensor"),
+        ("optimizer state", "step 3, in the optimizer's exp_avg for 1.weight: equal to another tensor"),
         ("empty shards", "own no parameter"),
         ("several forwards", "applied twice"),
     ],
@@ -281,6 +282,35 @@ def test_command_line(tmp_path, capsys):
     report = tmp_path / "report.html"
     assert main(["compare", f"{recipe}:mine", "--precision=bf16", "--steps=2", f"--html={report}"]) == 0
     output = capsys.readouterr()
-    assert output.out.startswith("Rounding") and "/2" in output.err and "Rounding" in report.read_text()
+    assert output.out.startswith("Rounding") and "\r" not in output.err and "Rounding" in report.read_text()
     assert main(["compare", "mlp", "--fault=zero-gradient", "--steps=1"]) == 1
     assert main(["compare", f"{recipe}:other"]) == 2
+
+
+def test_a_repeated_axis_keeps_all_its_values_and_a_comment_is_left_out(shell):
+    line = "mine --steps 1 --grid precision=fp32 precision=bf16  # don't forget fp16"
+    assert list(shell.run_line_magic("parity_sweep", line).table.precision) == ["fp32", "bf16"]
+    shell.run_line_magic("parity_report", "run#1.md # for the bug report")
+    assert Path("run#1.md").exists()
+
+
+def test_an_engines_flag_goes_to_each_engine_of_the_grid_that_has_it(shell):
+    swept = shell.run_line_magic(
+        "parity_sweep", "mine --steps 1 --grid engine=plain,ddp,fsdp2 --world-size 2 --offload"
+    )
+    assert list(swept.table.engine) == ["Plain()", "DDP(world_size=2)", "FSDP2(world_size=2, offload=True)"]
+    assert swept.table.ok.all()
+    with pytest.raises(UsageError, match="No engine in the grid has the option 'offload'"):
+        shell.run_line_magic("parity_sweep", "mine --grid engine=plain,ddp --offload")
+
+
+def test_the_scripts_form_has_a_folder_and_commits(shell):
+    form = paritylab.lab("python a.py", "python b.py")._scripts
+    form.folder.value, form.commits[0].value = "project ", "main"
+    with mock.patch(f"{plan.__name__}.launch") as launch:
+        form.plan().start("auto")
+    expected = [
+        paritylab.Script("python a.py", cwd="project", revision="main"),
+        paritylab.Script("python b.py", cwd="project"),
+    ]
+    assert list(launch.call_args.args[:2]) == expected

@@ -15,6 +15,7 @@ assert (waiting.table.loss_gap < 0.1).all() and (racing.table.phase == "forward"
 assert any("Simulation" in label for label in late.stand_ins)
 assert abs(late.losses.reference[0] - 75.6853) < 1e-3 and late.losses.candidate[0] == 64
 assert untrained_passing == 20 and untrained.verdict == "diverged"
+assert not late.locate().file or not late.locate().file.startswith("<eval")
 for fault in (dropout_fault, two_forward_fault):
     assert fault.first.signature == "recomputed differently" and fault.losses.gap[0] == 0
 """,
@@ -45,6 +46,7 @@ assert fsdp2_sweeps[0].cells[1].result.first.signature == "applied twice"
     "06_check_your_own_script": """
 assert tested.grep("Rounding: over 8 steps") and tested.grep("1 passed"), tested.n
 assert (faulty.first.step, faulty.first.tensor) == (5, "0.weight.lr")
+assert site.code == "scheduler.step()", site
 """,
     "07_from_verdict_to_reproducer": """
 assert (gather_site.module, gather_site.direction, gather_site.operator) == ("scores", "backward", "_AllGather")

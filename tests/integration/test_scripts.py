@@ -87,7 +87,11 @@ def test_clipping_by_a_norm_that_the_script_took_itself():
 def test_dropout_goes_off_only_if_the_masks_cannot_agree():
     reference, candidate = job("plain dropout"), job("plain dropout", 2)
     result = compare(reference, candidate, 4)
-    assert result.verdict == "rounding" and "Dropout, which was turned off." in result.not_checked
+    assert (
+        result.verdict == "rounding"
+        and "The values after dropout, which was turned off. Its rates and its use of random numbers were checked."
+        in result.not_checked
+    )
     assert 'dropout="off"' in compare(reference, candidate, 4, dropout="keep").reason
 
 

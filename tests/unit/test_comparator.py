@@ -168,7 +168,12 @@ def test_costly_twins_run_only_for_a_suspect(judged):
 
 def test_an_error_is_rounding_only_if_twins_show_as_much(judged):
     assert judged(FakeSide(noise=1e-4), twin_noise=1e-4).verdict == "rounding"
-    assert judged(FakeSide(noise=1e-4), twin_noise=1e-7).verdict == "diverged"
+    assert judged(FakeSide(noise=1e-3), twin_noise=1e-7).verdict == "diverged"
+
+
+def test_a_small_error_is_inconclusive_for_jobs_that_cannot_run_in_fp64(judged):
+    result = judged(FakeSide(noise=1e-4), twin_noise=1e-7)
+    assert result.verdict == "diverged" if judged.backend.cheap_reruns else result.reason_codes == ("no_fp64",)
 
 
 @pytest.mark.parametrize(("candidate", "phase", "tensor", "rule"), FAULTS.values(), ids=FAULTS)

@@ -62,7 +62,7 @@ def test_any_tolerance_agrees_with_allclose_or_asks_for_a_rerun(seed):
         offset, (rtol, atol) = 10 ** generator.uniform(-5, -1, 3), 10 ** generator.uniform(-5, -1, 2)
         result = outcome(offset, tolerance=Tolerance(rtol=rtol, atol=atol))
         right = "within_tolerance" if np.allclose(VALUES + offset, VALUES, rtol, atol) else "diverged"
-        assert result.verdict == right or "rerun with it" in result.reason
+        assert result.verdict == right or result.reason_codes == ("needs_rerun",)
         verdicts.append(result.verdict)
     assert {"within_tolerance", "diverged"} <= set(verdicts) and verdicts.count("inconclusive") < 8
 
@@ -124,5 +124,5 @@ def test_unanchored_only_an_error_at_its_floor_is_rounding(key):
 
 def test_only_a_half_precision_verdict_states_its_reach():
     half = outcome(1e-3, coarsest_format="bf16", judged={"error": 0.005, "floor": 0.005, "limit": 0.02})
-    assert "A fault of 2.5% in a typical gradient would have shown." in half.summary
-    assert "A fault of" not in outcome(1e-6).summary
+    assert "An error of 2.5% in a typical gradient would have been found." in half.summary
+    assert "An error of" not in outcome(1e-6).summary

@@ -38,7 +38,8 @@ from paritylab._state import wrapper_prefix
 from paritylab.recipe import Recipe
 
 UNANCHORED = (
-    "The steps were not anchored, because {}. Drift was judged against a twin's drift, which finds only larger faults."
+    "Only larger faults can be found: the reference could not be given the candidate's weights at each step, because "
+    "{}."
 )
 
 

@@ -320,6 +320,8 @@ def storages(shards: Shards) -> set[int]:
 
 
 def _checked_loss(loss: Any) -> Tensor:
+    if loss is None:
+        raise RecipeError("The recipe's `loss` returned None. Add a `return` for the loss that it computes.")
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise RecipeError(

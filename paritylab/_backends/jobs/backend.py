@@ -60,7 +60,7 @@ class TwinJobs:
             )
             plan = dataclasses.replace(plan, leader=plan.leader or (self._follower.plan.folder,))
             run = self._runs[rounding] = self._jobs.start(
-                side.label, self._launcher, plan, f"a suspect at step {step} needs a twin"
+                side.label, self._launcher, plan, f"measuring rounding, to judge a difference at step {step}"
             )
         tape = self._jobs.wait(run, lambda tape: tape.substeps >= substeps)
         if tape is None or tape.substeps < substeps:

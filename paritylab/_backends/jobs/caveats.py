@@ -22,7 +22,7 @@ from paritylab._store.tape import FINISHED
 _WEIGHTS = (Kind.PARAMETER.phase, Kind.BUFFER.phase)
 _UPDATED = (Kind.PARAMETER.phase, Kind.OPTIMIZER.phase)
 _PASSES = tuple(kind.phase for kind in (Kind.INPUT, Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT))
-_WARMING_UP = "Any update, since no parameter changed in the first step. Ask for more steps."
+_WARMING_UP = "The optimizer's update, since no parameter has changed yet, as during warm-up. Ask for more steps."
 _SAME_MASKS = (
     "All of the candidate's ranks would draw the same dropout masks, since they have one seed. That is common, but "
     "the masks then repeat within a batch."
@@ -177,7 +177,9 @@ class Caveats:
         if self._dropped:
             why = "as asked" if dropout == "off" else "since the sides may not draw the same masks"
             remarks.notes.append(f"Dropout was turned off on both sides, {why}.")
-            remarks.unchecked.append("Dropout, which was turned off.")
+            remarks.unchecked.append(
+                "The values after dropout, which was turned off. Its rates and its use of random numbers were checked."
+            )
             if self._compiled:
                 remarks.unchecked.append("Where a compiled model applies dropout. Check it once without torch.compile.")
         if self._steps and not self._trained:

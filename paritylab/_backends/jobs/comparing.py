@@ -41,15 +41,12 @@ class ScriptComparison(JobRunner):
         if not jobs or self._quiet:
             return ""
         least = len(jobs) + self.settings.drift
-        upcast = f"{len(jobs)} more upcast to fp32 if they use half precision, " * self.settings.upcast
+        upcast = f"{len(jobs)} more in half precision, " * self.settings.upcast
+        fate = f"goes to {kept}" if (kept := self.settings.keep_files) else "is thrown away"
         return (
-            f"Jobs start {least} to {least + 1} times, {upcast}and at most {self.settings.max_runs} to settle a "
-            f"suspect. The {jobs[0]} runs on the other side's weights. {self._fate_of_files()}"
+            f"Expect {least} or {least + 1} runs, {upcast}and up to {self.settings.max_runs} if they differ. "
+            f"Your files stay as they are: what a run writes {fate}."
         )
-
-    def _fate_of_files(self) -> str:
-        kept = self.settings.keep_files
-        return "No run changes your files: what it writes " + (f"goes to {kept}." if kept else "is thrown away.")
 
     def work(self) -> None:
         if told := self._announcement():

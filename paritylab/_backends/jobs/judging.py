@@ -158,10 +158,12 @@ class JudgedPair:
         anchored, notes = pair.other.leader is not None, []
         if not anchored:
             reordered = self._pairing.other_substeps
-            why = "The optimizers step in another order" if reordered else "Neither side followed the other"
-            notes.append(f"{why}, so drift was judged, which finds only larger faults.")
-        elif pair.other is candidate:
-            notes.append("The candidate followed the reference's tape, so the noise floors are from its own twins.")
+            why = (
+                "The optimizers step in another order"
+                if reordered
+                else "Neither side could be given the other's weights"
+            )
+            notes.append(f"{why}, so the runs were not anchored. Only larger faults can be found.")
         if pair.following and (half := pair.following.plan.half_weights):
             notes.append(f"The reference's models ran on weights cast to {half}, as the candidate's do.")
         elif pair.following and (half := pair.following.plan.autocast):
@@ -196,4 +198,5 @@ class JudgedPair:
         remarks.doubts += ended_early(ends, pair.leader.first_step, done)
         if both_finished(ends.values()) and not self._caveats.cut_short_before():
             remarks.notes.append(f"Both jobs end by themselves after {counted(done, 'step')}.")
+            self._jobs.emit(Ready({} if self._pairing.upcast else {"steps": done}))
         return record

@@ -128,7 +128,9 @@ class WiderRuns:
         upcast = Upcast("fp64", self._pairing.upcast and self._pairing.upcast.half)
         self._fp64, self._reach["fp64"] = None, math.inf
         try:
-            pairing = self._pairing.upcast_to(upcast, f"a suspect at step {step} is tried in fp64")
+            pairing = self._pairing.upcast_to(
+                upcast, f"checking in fp64 whether the difference at step {step} is rounding"
+            )
             pair = pairing.until_followed(
                 lambda: pairing.again(self._pair, steps), lambda pair: pair.finish(self._jobs)
             )
@@ -165,7 +167,9 @@ class WiderRuns:
         """The candidate in fp32 once more. Its first run was only read, and so has not noted them."""
         try:
             if steps := self._further("call sites", step):
-                pairing = self._pairing.upcast_to(Upcast("fp32", None), f"a suspect at step {step} vanished in fp64")
+                pairing = self._pairing.upcast_to(
+                    Upcast("fp32", None), f"the difference at step {step} vanished in fp64"
+                )
                 self._call_sites = pairing.free_run("candidate", steps, leads=True)[0].tape
         except ParityError as error:
             logger.info("The candidate's path in fp32 could not be followed: %s", error)

@@ -16,6 +16,8 @@ from paritylab._core import Line
 
 _TORCH, _OWN = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 _WRAPPERS = ("/torch/distributed/fsdp/", "/torch/nn/parallel/", "/deepspeed/runtime/", "/fairscale/nn/")
+_GENERATED = ("<frozen", "<eval_with_key>")
+"""Code without a file: the interpreter's own, and what torch.fx writes for a traced module."""
 _MOST_CALLERS = 6
 
 
@@ -38,7 +40,7 @@ def _kind(code: CodeType) -> _Code:
     if any(wrapper in file for wrapper in _WRAPPERS):
         return _Code.WRAPPER
     if not file.startswith(_TORCH):
-        own_plumbing = file.startswith("<frozen") or file == contextlib.__file__
+        own_plumbing = file.startswith(_GENERATED) or file == contextlib.__file__
         return _Code.HANDLER if name == "__torch_function__" else _Code.LIBRARY if own_plumbing else _Code.USER
     within = file.removeprefix(_TORCH)
     if within == "nn/modules/module.py":

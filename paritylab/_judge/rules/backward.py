@@ -11,7 +11,7 @@ from paritylab._core.gaps import Gaps
 from paritylab._core.keys import CARRIED, GRADIENTS, Key, Kind
 from paritylab._judge import policy
 from paritylab._judge.drift_floors import median
-from paritylab._judge.floors import Noise, standing_alone
+from paritylab._judge.floors import Noise, padded_errors, standing_alone
 from paritylab._judge.rule import Floors, Ruling, judge
 from paritylab._judge.terms import Terms
 
@@ -152,6 +152,12 @@ def beyond_any_twin(noise: Noise, suspects: np.ndarray, no_choice_seen: bool) ->
 
 
 # Rules that make a verdict inconclusive
+
+
+def only_fp64_could_tell(noise: Noise, suspects: np.ndarray) -> bool:
+    """Whether all suspects are so small, and so unlike a wrong scale, that a less accurate kernel explains them."""
+    by_scale = judge(noise.gaps, noise.floors(confirmed=True), noise.terms.policy).by_scale
+    return bool(((padded_errors(noise.gaps) <= policy.BEYOND_FP32) & ~by_scale)[suspects].all())
 
 
 def overflowed(may_overflow: bool, finite: np.ndarray, gaps: Gaps) -> bool:

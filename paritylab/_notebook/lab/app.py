@@ -21,8 +21,10 @@ from paritylab._notebook.lab.recipe_form import RecipeForm
 from paritylab._notebook.lab.recordings_form import RecordingsForm
 from paritylab._notebook.lab.scripts_form import ScriptsForm
 from paritylab._notebook.lab.shelf import Shelf
+from paritylab._notebook.lab.staleness import Sources
 from paritylab._notebook.lab.standby import Standby
 from paritylab._notebook.lab.tools import problem
+from paritylab._notebook.lab.wording import for_the_lab
 from paritylab._result import Tolerance
 from paritylab._views.report import render
 from paritylab.examples.investigations import INVESTIGATIONS
@@ -44,8 +46,9 @@ class Lab:
         self._shelf, self._standby, self._lock = shelf, Standby(self._notebook_changed, self._close), threading.RLock()
         self._plan: Plan | None = None
         self._progress: Progress | None = None
+        self._sources = Sources({})
         self._finished, self._problem, self._forms = False, "", dict[str, Form]()
-        self._board = Board(tolerance, self._keep, lambda: self._pressed(self._plan))
+        self._board = Board(tolerance, self._keep, lambda: self._pressed(self._plan), self._tick)
         self._recipes = RecipeForm(shelf, recipes, settings, self._form_changed)
         self._recordings = RecordingsForm(recordings, self._form_changed)
         self._scripts = ScriptsForm(shelf, scripts, settings, self._form_changed)
@@ -61,10 +64,10 @@ class Lab:
             "Run": button("Run", self._pressed, button_style="primary"),
             "Pause": button("Pause", self._pause_or_resume),
             "Step": button("Step", self._step),
-            "Stop": button("Stop", lambda: self.run.stop() if self.run else None),
+            "Stop": button("Stop", self._stop),
         }
         self._bar, self._status = widgets.IntProgress(layout={"width": "100px"}), Html()
-        self._form_notice, self._run_notice, self._printed = Html(), Html(), Html()
+        self._form_notice, self._stale_notice, self._run_notice, self._printed = Html(), Html(), Html(), Html()
         examples: dict[str, Callable[[], None]] = {
             "Rounding": functools.partial(self._recipes.load, None),
             "Plant a fault": self._recipes.plant_a_fault,
@@ -79,6 +82,7 @@ class Lab:
             *(form.widget for form in forms.values()),
             row(*self._buttons.values(), self._board.tolerance_row, self._bar, self._status),
             self._form_notice,
+            self._stale_notice,
             self._run_notice,
             self._board.widget,
             self._printed,
@@ -97,7 +101,7 @@ class Lab:
 
     def start(self) -> Run:
         """What the Run button does. `await lab.start()` waits without freezing the buttons."""
-        if self._busy:
+        if self._busy or self._board.tools.busy:
             raise ParityError("A run is under way. Stop it first.")
         form = self._forms[self._mode.value]
         form.refresh()
@@ -117,19 +121,27 @@ class Lab:
                 self._progress = self._plan = None
                 self._board.open(None)  # its verdict would be taken for this run's
                 raise
-            self._plan, self._finished = plan, False
+            self._plan, self._finished, self._sources = plan, False, Sources(plan.named)
             self._progress = Progress(run, self._board.draw, self._tick)
-            self._board.open(lambda: run.result, plan.heading, True, lambda: run._live)
+            self._board.open(lambda: run.result, plan.heading, run)
             self._progress.begin()
             self._form_changed()
             return run
 
+    def _stop(self) -> None:
+        self._board.tools.stop()
+        if self.run:
+            self.run.stop()
+
     def _close(self) -> None:
+        self._board.tools.stop()
         if self._progress:
             self._progress.drop()
             self._tick()
 
     def _pressed(self, plan: Plan | None = None) -> Run | None:
+        if self._busy:  # a double click
+            return None
         try:
             return self._start(plan) if plan else self.start()
         except Exception as error:  # raised in a callback, it would reach only the log
@@ -166,11 +178,8 @@ class Lab:
         try:
             self._can_step, self._problem = form.plan().can_pause, ""
         except ParityError as error:
-            self._can_step, self._problem = False, str(error)
-        named = self._plan.named if self._plan else {}
-        edited = [name for name, then in named.items() if self._shelf.get(name) is not then]
-        stale = f"The result below is from before {listed(edited)} changed. Press Run for the new one." * bool(edited)
-        notices = filter(None, (self._problem, form.warning, stale))
+            self._can_step, self._problem = False, for_the_lab(str(error))
+        notices = filter(None, (self._problem, form.warning))
         self._form_notice.show("".join(render("message", words, "inconclusive") for words in notices))
         self._tick()
 
@@ -185,20 +194,24 @@ class Lab:
                 self._finished = True
                 self._board.finish(run.result)
             pausable = busy and self._plan is not None and self._plan.can_pause
-            enabled = {"Run": not busy and not self._problem, "Pause": pausable, "Stop": busy}
+            working = busy or self._board.tools.busy
+            enabled = {"Run": not working and not self._problem, "Pause": pausable, "Stop": working}
             for name, control in self._buttons.items():
-                control.disabled = not enabled.get(name, pausable if busy else self._can_step)
+                control.disabled = not enabled.get(name, pausable if working else self._can_step)
             self._buttons["Pause"].description = "Resume" if run and run.state == "paused" else "Pause"
             self._buttons["Step"].description = "Step from the start" if run and not busy else "Step"
-            reveal(self._bar, busy)
+            reveal(self._bar, busy and not (run and run._live.runs))  # scripts have a bar for each of their runs
             if run:
                 self._bar.max, self._bar.value = max(run._about.steps, run.steps_done, 1), run.steps_done
             self._status.show(render("message", self._progress.words) if self._progress else "")
             waiting = f"Waiting. {run.waiting}" if busy and isinstance(run, FollowingRun) and run.waiting else ""
-            notice = waiting or (run.error if run else "")
+            notice = waiting or (for_the_lab(run.error) if run else "")
             told = render("message", run._announced) if run and busy and run._announced else ""
             self._run_notice.show(render("message", notice, "inconclusive") if notice else told)
             self._printed.show(render("printed", run._printed) if run and run._printed else "")
+            edited = listed(self._sources.changed(self._shelf.get, run._live.files)) if run else ""
+            stale = f"The result below is from before {edited} changed. Press Run for the new one."
+            self._stale_notice.show(render("message", stale, "inconclusive") if edited else "")
 
     def _keep(self, markup: str, words: str) -> None:
         if markup or self._forms:

@@ -1,16 +1,19 @@
 """The one current result. The verdict, plots, code, exports, magics and saved output are all drawn from it."""
 
 import threading
+import time
 from collections.abc import Callable
 
 import ipywidgets as widgets
 
 from paritylab._api.result import Result
-from paritylab._api.run import remember
+from paritylab._api.run import Run, remember
 from paritylab._core import ParityError, counted
 from paritylab._notebook.lab.controls import Html, button, dropdown, entry, on_change, reveal, row
+from paritylab._notebook.lab.job_output import JobOutput
 from paritylab._notebook.lab.plots import Plots
 from paritylab._notebook.lab.tools import Tools, problem
+from paritylab._notebook.lab.wording import for_the_lab
 from paritylab._result import Tolerance
 from paritylab._result.live import Live
 from paritylab._result.tolerance import CHOICES
@@ -18,20 +21,24 @@ from paritylab._views import report
 from paritylab._views.charts import Room
 from paritylab._views.live import runs_chart
 
-_MOST_OVERLAYS = 3
+_MOST_OVERLAYS, _SAVED_SECONDS = 3, 20
 
 
 class Board:
     def __init__(
-        self, tolerance: str | Tolerance, keep: Callable[[str, str], None], rerun: Callable[[], object] | None = None
+        self,
+        tolerance: str | Tolerance,
+        keep: Callable[[str, str], None],
+        rerun: Callable[[], object] | None = None,
+        tool_changed: Callable[[], None] = lambda: None,
     ) -> None:
         """`keep` gets the HTML and the text that a saved notebook is to show."""
-        self._keep, self._can_rerun = keep, rerun is not None
+        self._keep, self._can_rerun, self._tool_changed = keep, rerun is not None, tool_changed
         self._measured: Callable[[], Result] | None = None
         self._judged: tuple[Result, Result] | None = None
         self._title, self._running, self._runs = "", False, 0
         self._kept: object = None
-        self._live: Callable[[], Live] = Live
+        self._run: Run | None = None
         self._earlier: dict[str, Result] = {}
         self._lock = threading.RLock()
 
@@ -41,9 +48,17 @@ class Board:
         self.rerun = button("Rerun with this tolerance", rerun or (lambda: None), button_style="warning")
         self.tolerance_row = row(self.level, self.rtol, self.atol, self.rerun)
         self.verdict, self.plots = Html(), Plots(self._lock)
-        self.tools = Tools(lambda: self.result, self.plots.in_focus, self._resume)
-        self.jobs = Html()
-        self.widget = widgets.VBox([self.verdict, self.jobs, self.tools.widget, self.plots.widget])
+        self.tools = Tools(lambda: self.result, self.plots.in_focus, self._tool_began_or_ended)
+        self.jobs, self.output = Html(), JobOutput()
+        parts = (
+            self.verdict,
+            self.jobs,
+            self.tools.widget,
+            self.plots.widget,
+            row(self.output.button),
+            self.output.widget,
+        )
+        self.widget = widgets.VBox(parts)
         on_change(self._tolerance_changed, self.level, self.rtol, self.atol)
         self.draw()
 
@@ -67,16 +82,18 @@ class Board:
         self,
         measured: Callable[[], Result] | None,
         title: str = "",
-        running: bool = False,
-        live: Callable[[], Live] = Live,
+        run: Run | None = None,
     ) -> None:
-        """Put another comparison on the board. The one before is kept for overlays."""
+        """Put another comparison on the board, with its `run` if it is under way.
+
+        The one before is kept for overlays.
+        """
         with self._lock:
             if self._measured and (earlier := self._measured()).steps:
                 self._runs += 1
                 self._earlier[self._title or f"run {self._runs}"] = earlier
                 self._earlier = dict(list(self._earlier.items())[-_MOST_OVERLAYS:])
-            self._measured, self._title, self._running, self._live = measured, title, running, live
+            self._measured, self._title, self._running, self._run = measured, title, bool(run), run
             self.plots.reset()
             self._tolerance_changed()
 
@@ -89,6 +106,10 @@ class Board:
     def _tolerance_changed(self) -> None:
         self.tools.forget()
         self._resume()
+
+    def _tool_began_or_ended(self) -> None:
+        self._resume()
+        self._tool_changed()
 
     def _resume(self) -> None:
         """What the user last touched is what the magics mean by the latest result."""
@@ -106,11 +127,11 @@ class Board:
                 result, refusal = self.result, ""
             except ParityError as error:
                 result, refusal = None, problem(error)
-            undecided = result and (result._verdict.needs_rerun or not (result._verdict.applies or result._about.drift))
-            reveal(self.rerun, undecided and self._can_rerun and not self._running)
+            reveal(self.rerun, result and self._can_rerun and not self._running and self._needs_rerun(result))
             self.tools.offer(result, self._running)
             self.plots.show(result, self._earlier)
-            live = self._live() if self._running else Live()
+            self.output.show(live := self._run._live if self._run else Live())
+            live = live if self._running else Live()
             live = Live(live.runs) if result and result.first else live  # later suspects are mostly its effects
             self.jobs.show(report.render("chart", runs_chart(live, Room(self.plots.width))) if live.runs else "")
             if result is None:
@@ -118,11 +139,27 @@ class Board:
                 self._keep(refusal, "")
                 return
             heading = report.render("heading", self._title) if self._title else ""
-            self.verdict.show(heading + report.render("verdict", result, self._progress(result, live), True))
-            # The saved copy is a second drawing, so a run that is under way renews it only when there is news.
-            if (news := (self._running or result, result.first is None)) != self._kept:
-                self._kept = news
-                self._keep(report.fragment(result, self._title), repr(result))
+            self.verdict.show(
+                heading + report.render("verdict", result, self._progress(result, live), True, for_the_lab)
+            )
+            self._renew_saved(result)
+
+    def _needs_rerun(self, result: Result) -> bool:
+        """Whether a run with the chosen tolerance could decide what the stored one cannot."""
+        assert self._measured
+        ended_early = not result.first and result._unfinished != self._measured()._unfinished
+        return ended_early or result._verdict.needs_rerun or not (result._verdict.applies or result._about.drift)
+
+    def _renew_saved(self, result: Result) -> None:
+        """The saved copy is a second drawing, so a run that is under way renews it only now and then."""
+        run = self._run if self._running else None
+        moment = run and (
+            result.steps if run.state == "paused" else (bool(result.steps), time.monotonic() // _SAVED_SECONDS)
+        )
+        if (news := (moment if run else result, result.first is None)) != self._kept:
+            self._kept = news
+            result = run._as_left().with_tolerance(self.tolerance) if run else result
+            self._keep(report.fragment(result, self._title), repr(result))
 
     def _progress(self, result: Result, live: Live) -> str:
         """What is shown in place of a verdict while a run is under way and has no finding."""

@@ -49,10 +49,10 @@ def reveal(widget: Any, shown: object) -> None:
 class Folded:
     """Rare options, and the button that shows them."""
 
-    def __init__(self, *children: Any, toggled: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, *children: Any, label: str = "More options", toggled: Callable[[], None] = lambda: None) -> None:
         self.opened, self._toggled = False, toggled
         self.widget = widgets.VBox(children, layout={"display": "none"})
-        self.button = button("More options", self._toggle, icon="caret-right")
+        self.button = button(label, self._toggle, icon="caret-right")
 
     def _toggle(self) -> None:
         self.opened = not self.opened

@@ -72,7 +72,5 @@ class Progress:
             self._tick()
             if came and (self.run.steps_done or self.run._live.runs):
                 self._ended.wait(max(_FRAME_SECONDS, (time.thread_time() - began) / _DRAWING_SHARE))
-        while isinstance(self.run, FollowingRun) and self.run.state != "stopped":
-            if self._dropped.wait(_IDLE_SECONDS):
-                return
+        while not self._dropped.wait(_IDLE_SECONDS):  # a recording may be made again, or a file edited
             self._tick()

@@ -16,7 +16,8 @@ from paritylab._launch.settings import Settings
 from paritylab._notebook.lab.controls import Folded, checkbox, dropdown, entry, group, on_change, reveal, row
 from paritylab._notebook.lab.fields import Fields
 from paritylab._notebook.lab.plan import Plan, starter
-from paritylab._notebook.lab.shelf import Shelf, built_in, investigated, outdated_parts
+from paritylab._notebook.lab.shelf import Shelf, built_in, investigated
+from paritylab._notebook.lab.staleness import outdated_parts
 from paritylab.engines import Plain
 from paritylab.engines.catalog import engine_classes
 from paritylab.examples import plant
@@ -60,24 +61,27 @@ class RecipeForm:
         self.steps = entry(widgets.IntText, "Steps", value=settings.steps)
         devices = [(counted(gpus, "GPU"), "auto"), ("CPU", "cpu")] if gpus else [("CPU (no GPU found)", "auto")]
         self.device = dropdown("Device", devices)
-        # A plain reference shows rounding at work. For the user's own recipes it could raise alarms over dropout.
-        trusted = "written" if pair[1] else "plain" if first == _FIRST_RECIPE else "alike"
-        self.reference = dropdown("Reference", list(_REFERENCES.items()), value=trusted)
+        self.reference, self._reference_chosen = dropdown("Reference", list(_REFERENCES.items())), False
         self.candidate = dropdown("Start from", [pair[1] or _SAME])
         self.engine = dropdown("Candidate", [_FIRST_ENGINE])
         self.engine_fields, self.recipe_fields = Fields(self._engine_set, _LABELS), Fields(self._check, _LABELS)
         self.fault = dropdown("Fault", [_NO_FAULT, *FAULTS])
-        self.fault_step = entry(widgets.IntText, "from step", 6, value=min(5, settings.steps // 2))
+        self.fault_step = entry(
+            widgets.BoundedIntText, "from step", 6, min=0, max=10**9, value=min(5, settings.steps // 2)
+        )
         self.stop_at_first = checkbox("Stop at the first divergence")
-        self.same_start = checkbox("The reference takes the candidate's starting weights", settings.same_start)
-        self.upcast = checkbox("Judge half precision in fp32 too", settings.upcast)
+        self.same_start = checkbox(
+            "Same start: the reference takes the candidate's starting weights", settings.same_start
+        )
+        self.upcast = checkbox("Upcast: run a half-precision pair again in fp32, to find small faults", settings.upcast)
         self.drift = checkbox("Measure drift even if no fixed tolerance needs it", settings.drift)
         self._lay_out()
         self.refresh()
         on_change(self._engine_set, self.engine)
         on_change(self._candidate_chosen, self.candidate)
         on_change(self.refresh, self.recipe)
-        on_change(self._check, self.reference, self.steps, self.device, self.fault, self.fault_step)
+        on_change(self._reference_set, self.reference)
+        on_change(self._check, self.steps, self.device, self.fault, self.fault_step)
         on_change(self._check, self.stop_at_first, self.same_start, self.drift, self.upcast)
 
     def _lay_out(self) -> None:
@@ -137,6 +141,18 @@ class RecipeForm:
             self._engine_chosen = True
             self.refresh()
 
+    def _reference_set(self) -> None:
+        if not self._quiet:
+            self._reference_chosen = True
+            self._check()
+
+    def _usual_reference(self) -> str:
+        """One that splits the batch unlike the candidate would accuse a healthy recipe with dropout or BatchNorm."""
+        if self.candidate.value == _SAME:  # the first example has neither, and shows rounding at work
+            return "plain" if self.recipe.value == _FIRST_RECIPE else "alike"
+        split = lambda recipe: (recipe.engine.data_ranks, recipe.microbatches)
+        return "written" if split(self._candidate({}, {})) == split(self._template()) else "alike"
+
     def _candidate_chosen(self) -> None:
         """The user has picked another candidate, so its options replace those in the widgets."""
         if not self._quiet:
@@ -148,14 +164,14 @@ class RecipeForm:
     def load(self, investigation: str | None) -> None:
         """Load one of the five investigations, or with None the first example."""
         with self._setting():
-            recipe, candidate, trusted, steps = _FIRST_RECIPE, _SAME, "plain", _FIRST_STEPS
+            recipe, candidate, steps = _FIRST_RECIPE, _SAME, _FIRST_STEPS
             if investigation:
                 self._shelf.add_investigation(investigation)
                 recipe, candidate = (investigated(investigation, side) for side in ("reference", "candidate"))
                 found = self._shelf.investigation(investigation)
-                trusted, steps, self._question = "written", found.steps, (candidate, found.question)
+                steps, self._question = found.steps, (candidate, found.question)
             self._offer_choices()
-            self.recipe.value, self.candidate.value, self.reference.value = recipe, candidate, trusted
+            self.recipe.value, self.candidate.value, self._reference_chosen = recipe, candidate, False
             self.steps.value, self.fault.value = steps, _NO_FAULT
             self.stop_at_first.value, self.same_start.value, self.drift.value = False, False, True
             self.upcast.value = True
@@ -175,6 +191,9 @@ class RecipeForm:
     def _check(self) -> None:
         if self._quiet:
             return
+        if not self._reference_chosen:
+            with self._setting(), contextlib.suppress(ParityError):
+                self.reference.value = self._usual_reference()
         reveal(self.fault_step, self.fault.value != _NO_FAULT)
         reveal(self.candidate, self.candidate.value != _SAME or self._more.opened)
         hidden = self.engine_fields.hidden_settings + self.recipe_fields.hidden_settings

@@ -1,15 +1,16 @@
 """Choosing two sides that are run as jobs: commands, tapes, or the notebook's scripts and recipes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 
-from paritylab._api.script_flags import side_named
+from paritylab._api.script_flags import at_revision, side_named
 from paritylab._core import RecipeError, options_of
 from paritylab._core.secrets import redacted
 from paritylab._launch.settings import FOR_SCRIPTS, Settings
-from paritylab._notebook.lab.controls import Folded, entry, on_change, row
+from paritylab._notebook.lab.controls import Folded, entry, hint, on_change, row
 from paritylab._notebook.lab.fields import Fields
 from paritylab._notebook.lab.plan import Plan, starter
 from paritylab._notebook.lab.shelf import Shelf
@@ -32,16 +33,26 @@ class ScriptsForm:
             entry(widgets.Combobox, side, 36, value=text, placeholder=example)
             for (side, example), text in zip(_EXAMPLES.items(), given or ("", ""))
         ]
+        for box in self.sides:
+            box.layout.flex = "1 1 100%"
+        self.folder = entry(widgets.Text, "Folder", 30, placeholder="the notebook's")
+        self.commits = [
+            entry(widgets.Text, f"{side}'s commit", 18, placeholder="the working tree") for side in _EXAMPLES
+        ]
         self.steps = entry(widgets.IntText, "Steps", value=settings.steps)
         self.settings = Fields(changed, _LABELS)
         options = [option for option in options_of(Settings) if option.name in _SETTINGS]
         self.settings.offer(options, vars(settings) | ({} if given else {"drift": False}))
         self.settings.disable_impossible(None)
-        more = Folded(self.settings.rare)
-        self.first_row = row(*self.sides)
-        self.widget = widgets.VBox([row(self.steps, self.settings.common, more.button), more.widget])
+        more = Folded(
+            row(self.folder, hint("Where the commands run")),
+            row(*self.commits, hint("A git commit, branch or tag, such as main")),
+            self.settings.rare,
+        )
+        self.first_row = row(self.steps, self.settings.common, more.button)
+        self.widget = widgets.VBox([row(*self.sides), more.widget])
         self.refresh()
-        on_change(changed, *self.sides, self.steps)
+        on_change(changed, *self.sides, self.steps, self.folder, *self.commits)
 
     def refresh(self) -> None:
         for box in self.sides:
@@ -52,7 +63,14 @@ class ScriptsForm:
         if not all(typed):
             raise RecipeError("Give each side: a command, a tape's folder, or a Script or Recipe in this notebook.")
         named: dict[str, Any] = {text: self._shelf.get(text) for text in typed}
-        reference, candidate = (side_named(text, named) for text in typed)
+        reference, candidate = (self._side(text, named, box.value.strip()) for text, box in zip(typed, self.commits))
         settings = Settings(steps=self.steps.value, **self.settings.values)
-        heading = f"“{redacted(typed[1])}” against “{redacted(typed[0])}”"
+        at = [f" at {box.value.strip()}" * bool(box.value.strip()) for box in self.commits]
+        heading = f"“{redacted(typed[1])}”{at[1]} against “{redacted(typed[0])}”{at[0]}"
         return Plan(starter(reference, candidate, settings), named, heading)
+
+    def _side(self, text: str, named: dict[str, Any], commit: str) -> Any:
+        side = side_named(text, named)
+        if isinstance(side, Script) and (folder := self.folder.value.strip()):
+            side = dataclasses.replace(side, cwd=folder)
+        return at_revision(side, commit) if commit else side

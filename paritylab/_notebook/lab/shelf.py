@@ -69,11 +69,3 @@ class Shelf:
         if not isinstance(found := self.get(name), Recipe):
             raise RecipeError(f"{name} is no longer a recipe in this notebook. Run its cell again, or choose another.")
         return found
-
-
-def outdated_parts(recipe: Recipe) -> list[str]:
-    """Its functions and classes whose cells have been run again since it was made."""
-    names = user_names()
-    own = [part for part in (*vars(recipe).values(), *vars(recipe.hooks).values()) if callable(part)]
-    named = {getattr(part, "__qualname__", ""): part for part in own if getattr(part, "__module__", "") == "__main__"}
-    return [name for name, part in named.items() if names.get(name, part) is not part]

@@ -17,6 +17,7 @@ _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .paritylab-standby):not(:has(.paritylab-live))"
     " { display: none; }</style>"
 )
+_HOW_TO_OPEN = "To open the lab, run the cells above and then this one."
 
 
 class Cells:
@@ -64,7 +65,7 @@ class Standby(anywidget.AnyWidget):
         self._handles: list[Any] = []
         self._boxes: list[Any] = []
         self._cells, self._orphaned = Cells(changed, self._put_away), orphaned
-        self.keep("<p>Run this cell to open the lab.</p>", "Run this cell to open the lab.")
+        self.keep("", _HOW_TO_OPEN)
 
     def display_after(self, *children: Any) -> None:
         reconnect(self, *children)
@@ -79,7 +80,8 @@ class Standby(anywidget.AnyWidget):
         self._boxes, self._handles = [], []
 
     def keep(self, markup: str, words: str) -> None:
-        markup = f'<div class="paritylab-standby" data-standby="{self.key}">{_HIDE_DEAD_WIDGET}{markup}</div>'
+        hint = f'<p style="opacity: .78">{"This is saved output. " * bool(markup)}{_HOW_TO_OPEN}</p>'
+        markup = f'<div class="paritylab-standby" data-standby="{self.key}">{_HIDE_DEAD_WIDGET}{markup}{hint}</div>'
         if markup != self.markup:
             with self.hold_sync():
                 self.words, self.markup = words, markup

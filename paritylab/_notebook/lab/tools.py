@@ -9,7 +9,9 @@ import ipywidgets as widgets
 
 from paritylab._api.result import Result, write_report
 from paritylab._core import ParityError
+from paritylab._core.interrupting import Interrupted, Interrupter
 from paritylab._notebook.lab.controls import Html, button, entry, reveal, row
+from paritylab._notebook.lab.wording import for_the_lab
 from paritylab._result import Series
 from paritylab._views.grid import key_of_first
 from paritylab._views.report import render
@@ -28,7 +30,7 @@ def export(subject: Any, typed: str) -> str:
 
 
 def problem(error: Exception) -> str:
-    return render("message", str(error) if isinstance(error, ParityError) else repr(error), "inconclusive")
+    return render("message", for_the_lab(str(error)) if isinstance(error, ParityError) else repr(error), "inconclusive")
 
 
 def _explanation(result: Result) -> str:
@@ -48,18 +50,21 @@ class Tools:
         self,
         current: Callable[[], Result | None],
         in_focus: Callable[[Result], tuple[Series, int] | None],
-        finished: Callable[[], None],
+        changed: Callable[[], None],
     ) -> None:
-        """`finished` is called after a tool that reruns the comparison."""
-        self._current, self._in_focus, self._finished = current, in_focus, finished
-        self._epoch, self._busy = 0, False
+        """`changed` is called when a tool begins to rerun the comparison, and when it has ended."""
+        self._current, self._in_focus, self._changed = current, in_focus, changed
+        self._epoch, self._interrupter, self._idle = 0, Interrupter(), threading.Event()
+        self._idle.set()
         self.notice = Html()
         self.path = entry(widgets.Text, "File", 20, value="parity-report.html", tooltip=".html, .md or .json")
         self._reruns = {
-            "Explain": self._rerunning("Explain", "Which options bring it on?", _explanation),
+            "Explain": self._rerunning("Explain", "Which options cause it?", _explanation),
             "Inspect": self._rerunning("Inspect", "What does this tensor hold on each side?", self._inspection),
             "Locate": self._rerunning("Locate", "Which line is at fault?", _site),
-            "Write reproducer": self._rerunning("Write reproducer", "How little still shows the fault?", _reproducer),
+            "Write reproducer": self._rerunning(
+                "Write reproducer", "What is the smallest script that shows the fault?", _reproducer
+            ),
         }
         plain = button("Show Python", self.show_code), button("Export report", self.export), self.path
         self._dismiss = button("Close", self.forget)
@@ -67,12 +72,21 @@ class Tools:
         reveal(self._dismiss, False)
         self.widget = widgets.VBox([row(*self._reruns.values(), *plain, self._dismiss), self.notice])
 
+    @property
+    def busy(self) -> bool:
+        return not self._idle.is_set()
+
+    def stop(self) -> None:
+        """Returns once the rerun has ended, so that the next job finds its port free."""
+        self._interrupter.interrupt()
+        self._idle.wait()
+
     def offer(self, result: Result | None, running: bool) -> None:
         """Saved results and recordings cannot be rerun, and scripts have no options to switch back."""
         for name, control in self._reruns.items():
             able = result and result._investigator and (name != "Explain" or result._investigator.explains)
             reveal(control, result and able and (result.first or (name == "Inspect" and self._in_focus(result))))
-            control.disabled = running or self._busy
+            control.disabled = running or self.busy
 
     def _inspection(self, result: Result) -> str:
         focus = self._in_focus(result)
@@ -94,20 +108,26 @@ class Tools:
     def _outcome(self, action: Callable[[Result], str]) -> str:
         try:
             return action(result) if (result := self._current()) else ""
+        except Interrupted:
+            return render("message", "Stopped.")
         except Exception as error:  # raised in a callback, it would reach only the log
             return problem(error)
 
     def _rerunning(self, label: str, purpose: str, action: Callable[[Result], str]) -> Any:
         def work(epoch: int) -> None:
-            markup, self._busy = self._outcome(action), False
+            with self._interrupter.watching():
+                markup = self._outcome(action)
             if epoch == self._epoch:
                 self.notice.show(markup)
-            self._finished()
+            self._idle.set()
+            self._changed()
 
         def begin() -> None:
-            self._busy = True
-            for control in self._reruns.values():
-                control.disabled = True
+            if self.busy:  # a double click
+                return
+            self._interrupter = Interrupter()
+            self._idle.clear()
+            self._changed()
             self.notice.show(render("message", f"{purpose} Rerunning to find out…"))
             threading.Thread(target=work, args=(self._epoch,), name="paritylab tool", daemon=True).start()
 
