@@ -204,7 +204,7 @@ class BackwardDiagnosis:
             signature = UNKNOWN._replace(cause=f"The loss is {seen:.7g} against {expected:.7g}{agree}.")
             # Any two numbers have a ratio, so only a telling one is named.
             if expected and (seen == -expected or matching_factors(seen / expected, evidence.factors)):
-                signature = ratio_signature(seen / expected, evidence.factors, "It")
+                signature = ratio_signature(seen / expected, evidence.factors, "The candidate's loss")
         return describe(self.step, LOSS, evidence, signature)
 
     def _ratio_per_shard(self, departed: Mapping[Key, float]) -> Signature | None:

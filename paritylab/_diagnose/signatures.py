@@ -101,7 +101,7 @@ class _PatternTests:
 
     def scaled(self) -> Signature | None:
         ratio = self.scale_between(self.seen, self.expected) if self.seen.numel() > 1 else None
-        return None if ratio is None else ratio_signature(ratio, self.evidence.factors, "It")
+        return None if ratio is None else ratio_signature(ratio, self.evidence.factors, "The candidate's value")
 
     def changed_wrongly(self) -> Signature | None:
         if (known := self.evidence.with_start()) is None:

@@ -126,7 +126,8 @@ class Reason(Enum):
         "drift says nothing")
     ONLY_SKETCHES = "fixed", ('recordings hold summaries of tensors and not their elements, so only "auto" and '
         '"exact" apply')
-    NEEDS_RERUN = "fixed", ("the run stored too little to be judged by rtol={rtol:g}, atol={atol:g}. Run it again with "
+    NEEDS_RERUN = "fixed", ("the run stored too little to be judged by rtol={rtol:g}, atol={atol:g}{known}. Run it "
+        "again with "
         "that tolerance")
     BITS_UNKNOWN = "fixed", "the recordings look equal, but do not prove that every bit is. Use tolerance=\"auto\""
     # fmt: on

@@ -85,6 +85,16 @@ def first_failure(log: Log, limits: Tolerance) -> tuple[Finding | None, bool]:
     return finding, True
 
 
+def _needs_rerun(log: Log, limits: Tolerance) -> Doubt:
+    failing = log.rows.step[runs.beyond_tolerance(needed_atol(log, limits.rtol)[0], limits.atol)]
+    known = (
+        f". It fails by step {failing[0]}, but where it first fails, or by how much, is not known"
+        if len(failing)
+        else ""
+    )
+    return Reason.NEEDS_RERUN(rtol=limits.rtol, atol=limits.atol, known=known)
+
+
 def _with_cause(failure: Finding, measured: tuple[Finding, ...], doubts: list[Doubt]) -> Finding:
     """A fixed tolerance only says where the runs differ. The cause is taken from what the measured floors found."""
     earlier = [found for found in measured if found.step <= failure.step]
@@ -137,7 +147,7 @@ def decide(log: Log, tolerance: str | Tolerance, unfinished: str, about: About |
         if tolerance == "exact" and measured and decided:
             return Verdict("diverged", measured)
         if not decided:
-            doubts = [Reason.NEEDS_RERUN(rtol=limits.rtol, atol=limits.atol)]
+            doubts = [_needs_rerun(log, limits)]
         elif sketched and not log.identical:
             doubts = [Reason.BITS_UNKNOWN()]
         clean = "within_tolerance"
@@ -155,6 +165,8 @@ class Judged:
     departed: np.ndarray
     margin: np.ndarray
     fixed: Tolerance | None = None
+    undecided: np.ndarray | None = None
+    """The rows of which too little is stored to tell whether they pass this tolerance."""
 
 
 def _by_floors(log: Log, verdict: Verdict) -> Judged:
@@ -173,11 +185,12 @@ def _by_floors(log: Log, verdict: Verdict) -> Judged:
 def _by_tolerance(log: Log, limits: Tolerance) -> Judged:
     lower, upper = needed_atol(log, limits.rtol)
     departed = lower > limits.atol
-    unknown = np.isnan(log.rows["max_abs"]) | (~departed & (upper > limits.atol))
+    undecided = ~departed & (upper > limits.atol)
+    unknown = np.isnan(log.rows["max_abs"]) | undecided
     error = np.where(unknown, math.nan, np.where(departed, lower, np.maximum(upper, 0)))
     with np.errstate(divide="ignore", invalid="ignore"):
         margin = np.where(error == 0, math.inf, limits.atol / error)
-    return Judged(error, np.broadcast_to(limits.atol, len(error)), departed, margin, limits)
+    return Judged(error, np.broadcast_to(limits.atol, len(error)), departed, margin, limits, undecided)
 
 
 def judged(log: Log, verdict: Verdict) -> Judged:

@@ -174,6 +174,9 @@ def layer_grid(result: Outcome, view: View, comfortable_rows: int = 48, most_col
     values[quiet[quiet >= 0]] = 0
     np.maximum.at(values.ravel(), cells, np.nan_to_num(cell_values(result, rows, view.value), nan=-1, posinf=np.inf))
     departed.ravel()[cells[result._judged.departed[rows]]] = True
+    if (undecided := result._judged.undecided) is not None and view.value != "drift":
+        unknown = cells[undecided[rows]]  # one such tensor may be the worst of a folded cell
+        values.ravel()[unknown[~departed.ravel()[unknown]]] = -1
     values[values < 0] = np.nan
     starts = _departed_starts(result, row_of) if values.size and first == step_span(result)[0] else {}
     departed[list(starts), :1] = True

@@ -75,7 +75,7 @@ def test_the_first_run_shows_drift_without_scrolling_and_one_click_plants_a_faul
     lab = Lab(notebook.run(LAB, "paritylab.lab('gpt', steps=5)"))
     expect(lab.field("Device")).to_contain_text(re.compile("CPU|GPU"))
     run(lab, "Rounding: over 5 steps")
-    expect(lab.verdict).to_contain_text("Left to themselves the runs drift apart")
+    expect(lab.verdict).to_contain_text("Trained separately, the runs drift apart")
     expect(lab.chart).to_contain_text("blocks.1.attention")
     run(lab, "Diverged at step 2", "Plant a fault")
     notebook.cell(LAB).evaluate("cell => cell.scrollIntoView()")
@@ -310,7 +310,9 @@ def test_the_plots_grow_during_every_run_of_a_faulty_pair(notebook):
         assert len(set(steps)) >= 3 and list(steps) == sorted(steps) and len(set(losses)) >= 3, (number, steps)
         assert any(re.search(rf"step \d of \d; run {number}, up to \d+ more may follow: \w", text) for text in texts)
         if number == 2:
-            suspected = {step for step, text in zip(steps, texts) if "Suspect at step 4, being confirmed" in text}
+            suspected = {
+                step for step, text in zip(steps, texts) if "Possible fault at step 4, being confirmed" in text
+            }
             assert len(set(errors)) >= 3 and len(suspected) >= 2
 
 
@@ -324,8 +326,10 @@ def test_following_recordings(notebook):
     lab.press("Run")
     expect(lab.root).to_contain_text("b has 2 steps, and has not grown for")
     aside(notebook, "more(2)")
-    expect(lab.verdict).to_contain_text(re.compile("Inconclusive, because the reference's recording ends .* steps=2"))
-    lab.type("Judge only steps=", 2)
+    expect(lab.verdict).to_contain_text(
+        re.compile("Inconclusive, because the reference's recording ends .* Steps to 2")
+    )
+    lab.type("Steps", 2)
     run(lab, "Identical")
     aside(notebook, "train('b', 2, lr=0.2, overwrite=True);")
     expect(lab.verdict).to_contain_text("Diverged at step 0, in the optimizer's")

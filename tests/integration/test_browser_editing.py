@@ -1,4 +1,4 @@
-"""The lab in real JupyterLab, while the user changes tolerances, edits code, interrupts runs and restarts the kernel."""
+"""The lab in real JupyterLab, while the user changes tolerances, edits code, stops runs and restarts the kernel."""
 
 import re
 import textwrap
@@ -117,6 +117,7 @@ def test_the_scripts_tab_runs_its_own_example_and_a_rerun_can_be_stopped(noteboo
     aside(notebook, f"%env PET_MASTER_PORT={free_port()}")
     lab = open_lab(notebook, "steps=2, upcast=False")
     lab.choose("Compare", "scripts")
+    expect(lab.field("Batches")).to_be_visible()
     example = {side: lab.field(side).get_attribute("placeholder") for side in ("Reference", "Candidate")}
     lab.type("Reference", f"cd . && {example['Reference']}")
     lab.type("Candidate", example["Candidate"])

@@ -159,3 +159,9 @@ def test_offload_explains_what_it_needs_of_the_model():
     recipe = MLP.replace(model=lambda: nn.Linear(16, 8))
     with pytest.raises(RunError, match="auto_shard=True"):
         compare(recipe, recipe.replace(engine=FairScaleOffload()), 1, device="cpu")
+
+
+def test_a_wrong_master_weight_is_one_finding_although_the_next_output_shows_it_too():
+    engine = DeepSpeed(stage=3, offload_optimizer=True, offload_param=True)
+    result = compare(mlp().replace(microbatches=2), plant(mlp().replace(engine=engine), "extra-decay", step=3), 7)
+    assert [(found.step, found.signature) for found in result.findings] == [(3, "weight decay")]

@@ -186,3 +186,10 @@ def test_the_fork_server_is_started_again_if_it_dies(monkeypatch):
     server._process.kill()
     server._process.wait(PATIENCE)
     assert compare(REFERENCE, REFERENCE, 1).verdict == "identical"
+
+
+def test_a_loss_without_return_is_told_so_and_a_traceback_opens_with_the_users_frame():
+    with pytest.raises(paritylab.RunError, match=r"returned None\. Add a `return`"):
+        paritylab.compare(mlp(), mlp().replace(loss=lambda model, batch: None), 1)
+    with pytest.raises(paritylab.RunError, match=r'last\):\n  File "[^"]*test_failures.py"'):
+        paritylab.compare(mlp(), mlp().replace(loss=lambda model, batch: 1 / 0), 1)

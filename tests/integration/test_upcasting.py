@@ -337,3 +337,8 @@ def test_the_command_line_upcasts_unless_told_not_to():
     sides = [f"HOW=bf16 {more} {sys.executable} {SCRIPT}" for more in ("", "FAULT=gradient")]
     command = [sys.executable, "-m", "paritylab", "check", *sides, "--steps", "2"]
     assert [subprocess.run(command + more, capture_output=True).returncode for more in ([], ["--no-upcast"])] == [1, 0]
+
+
+def test_a_tape_of_a_less_accurate_kernel_raises_no_false_alarm(tmp_path):
+    paritylab.tape(job(OFFSET=30, NORM="one pass"), tmp_path / "golden", steps=1)
+    assert paritylab.compare(tmp_path / "golden", job(OFFSET=30)).reason_codes == ("no_fp64",)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paritylab import RecipeError
-from paritylab.engines import DDP, FSDP2, DeepSpeed, Setup
+from paritylab.engines import DDP, FSDP2, DeepSpeed, Setup, deepspeed_config
 from paritylab.examples import mlp
 from paritylab.recipe import check_runnable, stand_ins
 
@@ -122,3 +122,9 @@ class _AllGetTheFirstPart(DDP):
 def test_impossible_layouts_are_refused(engine, message):
     with pytest.raises(RecipeError, match=message):
         check_runnable(RECIPE.replace(engine=engine(), sync_batchnorm=True), "cpu")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_deepspeed_file_is_read_as_editors_save_it(encoding, tmp_path):
+    (file := tmp_path / "config.json").write_text('{"note": "réglé", "zero_optimization": {"stage": 1}}', encoding)
+    assert deepspeed_config.read(file)["note"] == "réglé"

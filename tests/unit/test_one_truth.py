@@ -17,6 +17,7 @@ from paritylab._api.code_generation import repeat_code
 from paritylab._core.keys import Key, Kind
 from paritylab._judge.reasons import Reason
 from paritylab._launch.settings import Settings
+from paritylab._notebook.lab.wording import for_the_lab
 from paritylab._result import About
 from paritylab._result.log import EXCESS, Log, Remarks, StepRows
 from paritylab._result.tolerance import CHOICES, stored_rtols
@@ -88,15 +89,16 @@ def test_all_views_agree(shell, tmp_path_factory, measured, chosen):
         shell.run_line_magic("parity_report", str(folder / name))
     page, summary = (folder / "report.html").read_text(), json.loads((folder / "report.json").read_text())
     for markup in (board.verdict.markup, viewer._standby.markup, page):
-        assert truth.summary in words(markup, "verdict")
-        assert not first or f"against a limit of {first.limit:.3g}." in words(markup, "verdict")
+        assert for_the_lab(truth.summary) in for_the_lab(words(markup, "verdict"))
+        assert not first or " ".join(first.details) in words(markup, "verdict")
     assert (summary["verdict"], shell.run_line_magic("parity_first", "")) == (truth.verdict, first)
 
     marked = [layer_grid(viewer.result, View(phase, "floor")).departed.any(axis=0) for phase in PHASES]
     departed = truth.table.query("departed")
     # The loss has no row in the heatmap. Its own panel marks it.
     in_heatmap = {int(step) for steps in marked for step in steps.nonzero()[0]}
-    assert in_heatmap == set(departed.query("phase != 'loss'").step) and bool(len(departed)) == bool(first)
+    assert in_heatmap == set(departed.query("phase != 'loss'").step)
+    assert bool(len(departed)) == bool(first or "It fails by step" in truth.reason)
     if first:
         assert departed.step.min() == first.step and f"first divergence, step {first.step}" in page
         for markup in (board.plots.detail.markup, page):

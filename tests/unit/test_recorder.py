@@ -121,7 +121,7 @@ def test_a_twin_shows_when_drift_blinds(tmp_path):
     )
     result = diff(reference, candidate, twin=twin, precision="bf16")
     assert result.verdict == "inconclusive", result
-    assert "is blind" in result.reason and "checkpoint of step" in result.reason
+    assert "later steps cannot be judged" in result.reason and "checkpoint of step" in result.reason
 
 
 def with_noise(size, onset):

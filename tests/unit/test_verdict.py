@@ -63,7 +63,9 @@ def test_any_tolerance_agrees_with_allclose_or_asks_for_a_rerun(seed):
         result = outcome(offset, tolerance=Tolerance(rtol=rtol, atol=atol))
         right = "within_tolerance" if np.allclose(VALUES + offset, VALUES, rtol, atol) else "diverged"
         assert result.verdict == right or result.reason_codes == ("needs_rerun",)
-        verdicts.append(result.verdict)
+        is_known_to_fail = "It fails by step 0" in result.reason
+        assert right == "diverged" or not is_known_to_fail
+        verdicts.append("diverged" if is_known_to_fail else result.verdict)
     assert {"within_tolerance", "diverged"} <= set(verdicts) and verdicts.count("inconclusive") < 8
 
 

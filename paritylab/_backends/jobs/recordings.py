@@ -26,8 +26,6 @@ from paritylab._store.naming import matching_prefixes
 from paritylab._store.recording import Folders, Recording
 from paritylab._store.waiting import Waiter
 
-UNANCHORED = "Recordings cannot be anchored, so drift was judged{}: sensitivity() says how small a fault would show."
-
 
 def _renamer(names: Mapping[str, str], prefix: str = "") -> Any:
     return lambda name: renamed(name, names).removeprefix(prefix)
@@ -213,7 +211,7 @@ class _Pair:
             "steps": self.replay.steps or self.available,
             "coarsest_format": self.loop.terms.coarse,
             "owners": {str(rank): names for rank, names in self.candidate.owners.items()},
-            "notes": [UNANCHORED.format(" against a twin's" * (len(self.sides) > 2))],
+            "notes": ["The limits come from how far the twin has drifted."] * (len(self.sides) > 2),
         }
 
     def closing(self, done: int) -> StepRecord:

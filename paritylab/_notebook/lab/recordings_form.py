@@ -26,7 +26,7 @@ class RecordingsForm:
             entry(widgets.Text, f"{side} folder", 30, value=_as_text(folders))
             for side, folders in zip(("Reference", "Candidate"), given or ("", ""))
         ]
-        self.steps = entry(widgets.Text, "Judge only steps=", 6, placeholder="all")
+        self.steps = entry(widgets.Text, "Steps", 6, placeholder="all")
         self.twin = entry(widgets.Text, "Twin folder", 18, placeholder="none")
         self.names = entry(widgets.Text, "Renamed modules", 22, placeholder="candidate=reference, …")
         self.precision = dropdown("Coarsest format", [_AS_SEEN, *EPSILON])
