@@ -1,1 +1,1 @@
-"""Recordings and tapes on disk. docs/formats.md describes both."""
+"""Recordings and tapes on disk. README.md describes both."""

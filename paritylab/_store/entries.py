@@ -1,4 +1,4 @@
-"""One rank's shard of one tensor on a tape. docs/formats.md describes the format."""
+"""One rank's shard of one tensor on a tape. README.md describes the format."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The recording file: a signature, then frames that are only ever appended. docs/formats.md describes it."""
+"""The recording file: a signature, then frames that are only ever appended. README.md describes it."""
 
 import json
 import struct

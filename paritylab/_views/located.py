@@ -86,7 +86,7 @@ def _remarks(place: Place, sources: Mapping[str, Source], shown: list[Row]) -> l
     remarks += [f"These lines may be at fault as well: {'; '.join(_named(line, sources) for line in far[:4])}."] * bool(
         far
     )
-    if (counterpart := place.counterpart) is not None:
+    if (counterpart := place.counterpart) is not None and counterpart not in place.stack[1:2]:
         text = "".join(sources[counterpart.file].lines[counterpart.number - 1 : counterpart.number]).strip()
         remarks.append(
             f"{'In its place the' if _shown(place) else 'The'} reference runs {_named(counterpart, sources)}"

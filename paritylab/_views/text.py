@@ -118,7 +118,7 @@ def as_text(result: Outcome, is_located: bool = False) -> str:
     lines += [f"Stand-in: {label}" for label in result.stand_ins]
     lines += [f"Note: {note}" for note in result.notes]
     lines += [f"Not checked: {entry}" for entry in result._unchecked]
-    wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ") for line in lines)
+    wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False) for line in lines)
     return "\n".join([result.summary, *wrapped])
 
 

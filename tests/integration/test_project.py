@@ -13,7 +13,7 @@ from paritylab._core.options import options_of
 from paritylab.engines.catalog import engine_classes
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/writing-an-engine.md"])
+@pytest.mark.parametrize("page", ["docs/comparing.md", "docs/writing-an-engine.md"])
 def test_documented_example_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks))

@@ -28,13 +28,13 @@ def test_each_reason_is_given_somewhere_with_all_the_fields_of_its_sentence():
 
 
 def test_the_manual_lists_each_reason_code():
-    section = (ROOT / "docs/verdicts.md").read_text().partition("## Reason codes")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/inconclusive.md").read_text()
     listed = {code for row in re.findall(r"(?m)^\| (`.*?) \|", section) for code in re.findall(r"`(\w+)`", row)}
     assert listed == {reason.name.lower() for reason in Reason} | {"not_saved"}
 
 
 def test_the_manual_lists_each_rule_that_can_make_a_finding():
-    section = (ROOT / "docs/verdicts.md").read_text().partition("## Rules")[2].partition("\n## ")[0]
+    section = (ROOT / "paritylab/_judge/README.md").read_text().partition("## Rules")[2].partition("\n## ")[0]
     listed = {name for row in re.findall(r"(?m)^\| (`.*?) \|", section) for name in re.findall(r"`(\w+)`", row)}
     assert listed and listed <= {node.name for _, node in nodes(ast.FunctionDef, "_judge/rules")}
 

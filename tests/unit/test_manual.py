@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT
 
 import paritylab
+from paritylab._diagnose.patterns import Pattern
 from paritylab._launch.settings import Settings
 from paritylab._notebook.magics import ParityMagics
 
@@ -48,3 +49,27 @@ def test_every_setting_and_magic_is_listed():
     assert sorted(["steps", *entries("Settings")]) == sorted(vars(Settings()))
     listed = re.findall(r"`%+(parity_\w+)", (ROOT / "docs/lab.md").read_text())
     assert set(listed) == {name for kind in ParityMagics.magics.values() for name in kind}
+
+
+def test_every_signature_has_a_meaning_a_cause_and_a_remedy():
+    section = (ROOT / "docs/verdicts.md").read_text().partition("## Signatures")[2].partition("\n#")[0]
+    explained = re.findall(r"(?m)^\| `(.+?)`(?: \| [^|]+){3} \|$", section)
+    assert sorted(explained) == sorted([*(pattern.value for pattern in Pattern), "beyond tolerance"])
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    anchors = lambda page: {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+        for title in re.findall(r"(?m)^#+ (.*)", page.read_text())
+    }
+    pages = [
+        page for pattern in ("*.md", "docs/*.md", "paritylab/*/*.md", "tests/*/*.md") for page in ROOT.glob(pattern)
+    ]
+    broken = [
+        (page.name, file, anchor)
+        for page in pages
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text())
+        for target in [page.parent / file if file else page]
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert len(pages) > 20 and not broken

@@ -1,4 +1,4 @@
-"""Noting enough of the dropout that was turned off that its faults still show. docs/formats.md lists the notes."""
+"""Noting enough of the dropout that was turned off that its faults still show. _store/README.md lists the notes."""
 
 import dataclasses
 import functools

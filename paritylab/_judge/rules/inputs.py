@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from paritylab._judge import policy
 
 Header = dict[str, Any]
-"""What one rank of a job has noted of a step. docs/formats.md describes the fields."""
+"""What one rank of a job has noted of a step. _store/README.md describes the fields."""
 RowDigests = dict[str, list[int]]
 """For each tensor of a batch, a digest of each row."""
 
