@@ -16,7 +16,7 @@ from paritylab._api.run import Run
 from paritylab._backends.jobs.comparing import ScriptComparison
 from paritylab._backends.jobs.pairing import Alignment, Given
 from paritylab._codegen.program import Program
-from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place, RunError
+from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place, RunError, counted
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
@@ -65,8 +65,8 @@ class ScriptInvestigator:
     def _rerun(self, what: str, step: int, key: Key, answer: Callable[[Rerun], Any], **probe: Any) -> Any:
         self.footprint.check_fits(what, probe.get("traces", False), bool(self.widened))
         if jobs := [side for side, each in self.given.items() if not isinstance(each, Tape)]:
-            twice = "; the reference twice" * probe.get("replays", False)
-            print(f"paritylab: running the {' and the '.join(jobs)} again, up to step {step}{twice}.", file=sys.stderr)
+            runs = counted(len(jobs) + probe.get("replays", False), "more run")
+            print(f"paritylab: {what} needs {runs}, up to step {step}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
         return answer_of(Rerun(self.given, self.settings, step, asked, answer, self.widened, self.alignment))
 

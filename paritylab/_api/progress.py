@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-_LOGGED_SECONDS = 60
+_LOGGED_SECONDS = 30
 
 
 class _Display:

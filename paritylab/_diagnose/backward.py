@@ -69,7 +69,7 @@ class BackwardDiagnosis:
     def _split_signature(self) -> Signature:
         split, drew = self.terms.candidate, self.reference.facts.used_random
         mixing = "A layer that mixes rows, such as BatchNorm, sees only one part at a time"
-        depends = "Dropout draws other masks for each part" if drew else mixing
+        depends = "Dropout draws different masks for each part" if drew else mixing
         options = [f"engine=DDP(world_size={split.ranks})" if split.ranks > 1 else "engine=Plain()"]
         options += [f"microbatches={split.microbatches}"] * (split.microbatches > 1 or split.ranks == 1)
         like_for_like = f"reference.replace({', '.join(options)})"
@@ -78,7 +78,7 @@ class BackwardDiagnosis:
             f"The candidate splits the batch into {split.total_microbatches} parts and the reference into "
             f"{self.terms.reference.total_microbatches}. {depends}. With the same split, the reference gives the "
             "candidate's result.",
-            advice=f"This is no fault of the wrapper. Compare like for like, with {like_for_like}.",
+            advice=f"This difference is expected, and no bug. Give the reference the same split, with {like_for_like}.",
         )
 
     def _microbatches(self, key: Key) -> list[list[Tensor]]:
@@ -152,7 +152,7 @@ class BackwardDiagnosis:
         if unrepeatable := self._does_not_repeat(*next(iter(departed.items()), (LOSS, 0.0))):
             return unrepeatable
         if found.module in self.modules.reference[0].drew_random and self._as_far_as_other_masks(departed):
-            return Signature(Pattern.RANDOM_STREAM, "The module draws other random numbers than the reference's.")
+            return Signature(Pattern.RANDOM_STREAM, "The module draws different random numbers than the reference's.")
         return UNKNOWN
 
     def in_forward(self, found: Departure, departed: Mapping[Key, float]) -> Finding:

@@ -72,7 +72,7 @@ def input_finding(step: int, other: OtherInput) -> Finding:
     if other.all_alike:
         signature = Signature(Pattern.EQUAL_ACROSS_RANKS, f"Every part of the batch holds the same rows: {share}.")
     else:
-        cause = "The candidate repeats rows from earlier steps" if other.repeats else "The candidate got other data"
+        cause = "The candidate repeats rows from earlier steps" if other.repeats else "The candidate got different data"
         signature = Signature(Pattern.DIFFERENT_INPUT, f"{cause}: {share}.")
     return plain_finding(step, Key(Kind.INPUT, other.name), signature, other.lacking / other.total or 1.0, 0)
 

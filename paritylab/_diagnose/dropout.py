@@ -27,7 +27,7 @@ _TOLD: dict[Rule, tuple[Pattern, str, str]] = {
     ),
     rules.masks_redrawn: (
         Pattern.RECOMPUTED_DIFFERENTLY,
-        "The {} recomputes a forward pass with other dropout masks than that pass had.",
+        "The {} recomputes a forward pass with different dropout masks than that pass had.",
         "Checkpointing must restore the generator: with torch's, keep preserve_rng_state=True.",
     ),
     rules.masks_repeat_in_steps: (
@@ -42,7 +42,7 @@ _TOLD: dict[Rule, tuple[Pattern, str, str]] = {
     ),
     rules.masks_differ_in_replicas: (
         Pattern.ONE_RANK,
-        "Ranks of the {} that hold copies of one activation draw other dropout masks for it.",
+        "Ranks of the {} that hold copies of one activation draw different dropout masks for it.",
         "Give the ranks of a tensor-parallel group the same seed.",
     ),
     rules.masks_equal_across_ranks: (

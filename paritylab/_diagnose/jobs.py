@@ -51,7 +51,10 @@ def _split_batch_norm(anchored: AnchoredPass, job: JobNotes) -> Finding | None:
             signature = Signature(
                 Pattern.BATCH_SPLIT,
                 f"BatchNorm sees one part of the batch: one of {counts[0]}, and in the reference of {counts[1]}.",
-                advice="This is no fault of the wrapper. Split the batch alike, or use SyncBatchNorm.",
+                advice=(
+                    "This difference is expected, and no bug. Split the batch in the same way in both, or use "
+                    "SyncBatchNorm."
+                ),
             )
             limit = earlier * float(expected.norm())
             evidence = Evidence(candidate=seen, reference=expected, limit=limit, sketched=True)

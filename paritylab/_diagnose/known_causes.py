@@ -82,7 +82,10 @@ def clipping_skipped(signature: Signature, evidence: Evidence, key: Key, seen: S
         return signature
     return signature._replace(
         cause="The candidate's gradients are not clipped: they are those that the reference has before clipping.",
-        advice="Clip between backward() and step(), and check the limit. A generator of parameters works only once.",
+        advice=(
+            "Clip between backward() and step(), and check max_norm. If you keep model.parameters() in a variable, "
+            "make it a list: an iterator is empty after its first use."
+        ),
         known_cause="clipping skipped",
     )
 

@@ -33,7 +33,9 @@ def explain_clipping(anchored: AnchoredPass, clipped: Snapshot, key: Key, limit:
     evidence = evidence_for(key, anchored.candidate, clipped, anchored.terms, limit=limit)
     signature, raw = signature_of(evidence).after("The gradient departs in clipping."), anchored.candidate
     if signature.pattern is Pattern.CONSTANT_RATIO:
-        signature = signature._replace(advice="Check the clipping's limit and norm, and which parameters it is given.")
+        signature = signature._replace(
+            advice="Check the clipping's max_norm and norm_type, and which parameters it is given."
+        )
     signature = known_causes.clipping_skipped(signature, evidence, key, raw, raw)
     if not signature.known_cause:
         whole = anchored.reference if any(map(raw.is_sketch, raw.keys(Kind.GRADIENT))) else raw

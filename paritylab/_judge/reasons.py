@@ -91,10 +91,10 @@ class Reason(Enum):
     OTHER_RANDOM_NUMBERS = "auto", "the models draw random numbers, and the two sides cannot draw the same. {advice}"
     MASKS_BY_SPLIT = "auto", ("the runs draw random numbers, as dropout does, and split the batch differently, so "
         "their masks differ. Use `paritylab check`, which turns dropout off for both")
-    MASKS_BY_DEVICE = "auto", ("the two sides draw other dropout masks from one seed, as different devices do, and "
+    MASKS_BY_DEVICE = "auto", ("the two sides draw different dropout masks from one seed, as different devices do, and "
         "fp32 and half precision on a GPU. Turn dropout off, or compare at one precision")
-    SEEDED_LATE = "any", ("the {side} sets no seed, and draws random numbers before paritylab can tell its ranks "
-        "apart, so they got the same ones. Seed the script, or set RANK for each process")
+    SEEDED_LATE = "any", ("the {side} sets no seed, and draws random numbers before its rank is known. So all its "
+        "ranks got one seed, which could hide a missing broadcast. Seed the script, or set RANK for each process")
     DROPOUT_COUNT = "any", "{name} applies dropout {seen} in the candidate and {expected} in the reference" + _OFF
     DROPOUT_INPUT = "any", "{name} applies dropout to other values in the candidate than in the reference" + _OFF
     DROPOUT_OUTPUT = "any", ("{name} uses the result of dropout in another way in the candidate than in the reference. "
@@ -122,7 +122,8 @@ class Reason(Enum):
 
     # A fixed tolerance cannot be applied.
     NO_DRIFT = "fixed", "a fixed tolerance needs the reference to train on its own too, and it did not (drift=False)"
-    DRIFT_OF_OTHER_MASKS = "fixed", ("on a GPU, fp32 and half precision draw other dropout masks from one seed, so the "
+    DRIFT_OF_OTHER_MASKS = "fixed", ("on a GPU, fp32 and half precision draw different dropout masks from one seed, "
+        "so the "
         "drift says nothing")
     ONLY_SKETCHES = "fixed", ('recordings hold summaries of tensors and not their elements, so only "auto" and '
         '"exact" apply')

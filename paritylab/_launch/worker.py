@@ -48,7 +48,7 @@ def configured(job: Job, rank: int) -> Iterator[None]:
         stack.enter_context(paired(device, second))
         stack.enter_context(arriving_on(device))
         torch.set_num_threads(placement.threads)
-        inductor_config().fallback_random = True  # compiled code would draw other dropout masks from the same seed
+        inductor_config().fallback_random = True  # compiled code would draw different dropout masks from the same seed
         if job.settings.deterministic:
             stack.enter_context(deterministic_kernels())
         if placement.kind != "cpu":

@@ -15,7 +15,7 @@ class Backward(Segment):
             operations = self._real(self.candidate, self._candidate_graph.walk(lambda value: False)[0])
             drawing = [each for each in operations if any(word in each.name for word in ("dropout", "rand", "bern"))]
             if drawing:
-                return Blame(drawing[0], "draws other random numbers when it is recomputed", drawing[1:])
+                return Blame(drawing[0], "draws different random numbers when it is recomputed", drawing[1:])
             return (
                 Blame(
                     operations[0], "is the first operator that gives another result when it is recomputed", operations

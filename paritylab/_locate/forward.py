@@ -108,8 +108,8 @@ class Forward(Segment):
             call, given = outer, passed
         caller, listed = calls.as_operation(self.candidate, call), "; ".join(map(str, given))
         if explains:
-            return Blame(caller, f"has other arguments than the reference's: {listed}", [blame.operation])
-        blame.why += f". Also, {caller.name} has other arguments than the reference's: {listed}"
+            return Blame(caller, f"has different arguments than the reference's: {listed}", [blame.operation])
+        blame.why += f". Also, {caller.name} has different arguments than the reference's: {listed}"
         blame.further_lines += caller.stack[:1]
         # Different kernels take different tensors, such as masks, to the same end.
         blame.suspects = [*blame.suspects, *[caller] * any(not each.tensors for each in given)]
@@ -200,7 +200,7 @@ class Forward(Segment):
         if not (forks := next(filter(None, trails), None)):
             return blame
         fork = next((each for each in forks if not each.reads_alike), forks[0])
-        why = "is given other tensors than in the reference"
+        why = "is given different tensors than in the reference"
         if fork.operation is not blame.operation:
             why = f"hands on what makes {blame.operation.name} get other tensors than in the reference"
         # A line that the sides share is cleared only if there is one that they do not.

@@ -79,6 +79,11 @@ class Finding:
         return self.phase, self.tensor
 
     @property
+    def pattern(self) -> str:
+        """The signature, as a sentence has it."""
+        return "no known pattern" if self.signature == "unknown" else self.signature
+
+    @property
     def where(self) -> str:
         place = place_named(self.phase, self.tensor)
         place += f" (the candidate's {self.candidate_tensor})" if self.candidate_tensor else ""
@@ -90,12 +95,14 @@ class Finding:
         if self.is_absolute:
             lines.append(f"It would need atol={self.error:.3g} to pass, and has atol={self.limit:.3g}.")
         elif 0 < self.limit < self.error < math.inf and self.signature != "different setting":
-            lines.append(f"Its relative error is {self.error:.3g}, and rounding explains at most {self.limit:.3g}.")
+            rounding = "fp32 rounding" if self.upcast else "rounding"
+            lines.append(f"Its relative error is {self.error:.3g}, and {rounding} explains at most {self.limit:.3g}.")
         if self.detected_at != self.step:
             lines.append(f"It was confirmed at step {self.detected_at}.")
         if self.index:
-            rows = f"; only rows {self.rows[0]} to {self.rows[1]} are affected" if self.rows else ""
-            rows = f"; only row {self.rows[0]} is affected" if self.rows and self.rows[0] == self.rows[1] else rows
+            row = "row" if len(self.index) > 1 else "element"
+            rows = f"; only {row}s {self.rows[0]} to {self.rows[1]} are affected" if self.rows else ""
+            rows = f"; only {row} {self.rows[0]} is affected" if self.rows and self.rows[0] == self.rows[1] else rows
             lines.append(f"The worst element is {list(self.index)}{rows}.")
         if self.effects:
             lines.append(f"{counted(len(self.effects), 'more tensor')} went wrong with it or after it.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from paritylab._core import ParityError, counted, is_half
 from paritylab._core.formats import EPSILON
-from paritylab._judge.policy import BLIND_LIMIT
+from paritylab._judge.policy import BLIND_LIMIT, POLICIES
 from paritylab._result.about import About
 from paritylab._result.finding import Finding
 from paritylab._result.log import Log
@@ -122,7 +122,7 @@ class Outcome:
         """The verdict in a sentence."""
         steps = f"{self.steps} step{'s' * (self.steps != 1)}"
         if self.first:
-            return f"Diverged at {self.first.where}: {self.first.signature}{self._beside_rounding(self.first)}."
+            return f"Diverged at {self.first.where}: {self.first.pattern}{self._beside_rounding(self.first)}."
         if self.tolerance == "auto" and self.verdict in ("rounding", "within_tolerance"):
             return self._clean_summary(steps)
         return {
@@ -174,7 +174,7 @@ class Outcome:
     def _beside_rounding(self, found: Finding) -> str:
         """For a half-precision pair: which run showed a finding, and how large it is beside the format's rounding."""
         rows, coarse = self._log.rows, self._about.coarsest_format
-        if not self._upcast or self.tolerance != "auto":
+        if not self._upcast or self.tolerance != "auto" or found.signature == "different setting":
             return ""
         run = "with both runs upcast to fp32" if found.upcast else f"in the {coarse} runs"
         if found.phase in ("init", "input", "parameter", "optimizer") or not (
@@ -185,9 +185,10 @@ class Outcome:
         rounding = rows["floor"][row] if row is not None and rows["floor"][row] > 0 else EPSILON[coarse] / 2
         if rounding >= found.error and not found.upcast:  # its slope has failed, and not its size
             return f", seen {run}"
-        return (
-            f", seen {run} (an error of {_share(found.error)}, where {coarse} rounding alone gives {_share(rounding)})"
-        )
+        own = f"{coarse}'s own rounding of {_share(rounding)}"
+        is_hidden = found.upcast and found.error < POLICIES[coarse].margin * rounding
+        beside = f"which {own} would hide" if is_hidden else f"above {own}"
+        return f", seen {run} (an error of {_share(found.error)}, {beside})"
 
     @property
     def _tolerance_text(self) -> str:

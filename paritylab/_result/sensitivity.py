@@ -94,7 +94,10 @@ def suggest(log: Log, coarse: str) -> SuggestedTolerance:
             f"margin of {_SAFETY:g}. Drift grows, so they hold for this many steps only."
         )
     else:
-        reason = f"Over {counted(len(log.losses), 'step')} no element differs by more than half of these limits."
+        reason = (
+            f"Over {counted(len(log.losses), 'step')} no element differs by more than half of the suggested rtol and "
+            "atol."
+        )
     warning = None
     if passing := untrained_passes(log, Tolerance(rtol=rtol, atol=atol)):
         warning = (

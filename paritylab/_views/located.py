@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from paritylab._core import Line, Place, listed
+from paritylab._measure import ROOT
 from paritylab._views import report
 
 _CONTEXT = 3
@@ -46,7 +47,8 @@ def headline(place: Place) -> str:
         return "The sides run the same line on different values."
     if place.part == "edit":
         return "The fault is in an edited line." if place.stack else "The fault is among some edited lines."
-    module = f"{place.module} ({place.module_class})" if place.module_class else place.module
+    module = "the model" if place.module == ROOT else place.module
+    module = f"{module} ({place.module_class})" if place.module_class else module
     where = _PARTS.get(place.part) or module or "the model"
     if place.part == "compiler" and not place.direction:
         where = "the compiled code"

@@ -113,12 +113,15 @@ def as_text(result: Outcome, is_located: bool = False) -> str:
     if first := result.first:
         advice = first.next_step(is_located)
         lines += filter(None, [first.cause, " ".join(first.details), advice and f"Next: {advice}"])
-    lines += [f"Also at {later.where}: {later.signature}." for later in result.findings[1:]]
+    lines += [f"Also at {later.where}: {later.pattern}." for later in result.findings[1:]]
     lines += [f"Differs in {difference(name, *values)}" for name, values in result.differences.items()]
     lines += [f"Stand-in: {label}" for label in result.stand_ins]
     lines += [f"Note: {note}" for note in result.notes]
     lines += [f"Not checked: {entry}" for entry in result._unchecked]
-    wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False) for line in lines)
+    wrapped = (
+        textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+        for line in lines
+    )
     return "\n".join([result.summary, *wrapped])
 
 

@@ -49,7 +49,7 @@ def test_fused_attention_repeats_bit_for_bit(precision, device):
 
 
 def test_dropout_in_bf16_against_fp32_is_no_false_alarm(device):
-    """CUDA's fused dropout draws other masks for other widths of number."""
+    """CUDA's fused dropout draws different masks for other widths of number."""
     reference = small_gpt(dropout=0.1)
     result = compare(reference, reference.replace(precision="bf16"), 4, device=device)
     assert result.ok, result

@@ -148,3 +148,22 @@ def test_a_job_that_cannot_be_watched_is_stopped_before_it_trains(server):
     with pytest.raises(RunError, match="It cannot be watched: it runs Python with -S"):
         paritylab.tape(Script(["bash", "-c", f"{python} {SCRIPTS / 'saving.py'} out logs {server[0]}"]), "golden")
     assert not server[1]
+
+
+def using_a_store(*words):
+    return Script([sys.executable, SCRIPTS / "object_stores.py", *words])
+
+
+@pytest.mark.parametrize("words", ["botocore each-step", "aiobotocore", "google", "gcsfs", "azure"])
+def test_an_object_store_is_read_and_never_changed(server, words):
+    url, heard = server
+    with pytest.raises(RunError, match="about to write to or delete from"):
+        paritylab.tape(using_a_store(url, *words.split()), "golden", 2)
+    assert heard and all(request.startswith(("GET", "HEAD")) for request in heard)
+
+
+@pytest.mark.parametrize("library", ["botocore", "gcsfs"])
+def test_an_upload_after_the_last_step_ends_the_run_without_an_error(server, library):
+    url, heard = server
+    assert paritylab.tape(using_a_store(url, library, "at-the-end"), "golden", 2).steps == 2
+    assert all(request.startswith(("GET", "HEAD")) for request in heard)

@@ -114,7 +114,9 @@ class ConvertedSide:
 
     def unread(self) -> list[str]:
         trimmed = self.converter.trimmed
-        return self._inner.unread() + [f"The elements of {listed(trimmed)} that `convert` leaves out."] * bool(trimmed)
+        return self._inner.unread() + [
+            f"The padding or other elements of {listed(trimmed)} that `convert` leaves out."
+        ] * bool(trimmed)
 
     def _group(self, snapshot: Snapshot, key: Key) -> tuple[Kind, str] | None:
         """Tensors of one group are converted together. A tensor without a group keeps its values."""

@@ -278,7 +278,9 @@ class Pairing:
             plan = dataclasses.replace(plan, whole_from=max(plan.steps - 2, 0) if self._probe else None)
         run = self._jobs.start(side, given, plan, f"{self._purpose}it runs on its own{self._how}, and writes a tape")
         if (tape := self._jobs.wait(run)) is None or not tape.steps or run.is_refused:
-            raise ParityError(run.failure or f"The {side} ended before step {run.plan.skip}. Ask for an earlier one.")
+            raise ParityError(
+                run.failure or f"The {side} ended before step {run.plan.skip}. Pass a lower `from_step` (--from-step)."
+            )
         return TapedSide(side, tape, self._precision, self._asked.ignore), run
 
     def _follow(self, side: str, leader: TapedSide, steps: int, **formats: Any) -> tuple[TapedSide, RunRecord] | None:

@@ -92,6 +92,7 @@ def _lend_packages() -> None:
 
 
 if _IS_TRIAL:
+    import paritylab_stores as stores
     import paritylab_trackers as trackers
     import paritylab_trial as trial
 
@@ -99,7 +100,7 @@ if _IS_TRIAL:
     trial.give_rank_its_hash_seed()
     trackers.turn_off()
     _lend_packages()
-    sys.meta_path.insert(0, _ImportHooks(trackers.PATCHES))
+    sys.meta_path.insert(0, _ImportHooks({**trackers.PATCHES, **stores.PATCHES}))
 elif "PARITYLAB_RECORD" in os.environ:
     _lend_packages()
     sys.meta_path.insert(0, _ImportHooks({}))

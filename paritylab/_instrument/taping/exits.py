@@ -24,8 +24,10 @@ from paritylab._instrument.patches import Patch, Patches
 from paritylab._sandbox.ranks import CONNECT, RUN
 
 SAVE, WAIT = "save a file", "wait for another rank"
+_UPLOAD = "paritylab.upload"
+"""Raised by boot/paritylab_stores.py, which stops the job with an error unless it ends here."""
 _EVENTS = {
-    **dict.fromkeys(("socket.connect", "socket.sendto", "http.client.send"), CONNECT),
+    **dict.fromkeys(("socket.connect", "socket.sendto", "http.client.send", _UPLOAD), CONNECT),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"), RUN),
     "open": SAVE,
 }
@@ -95,11 +97,12 @@ class Exits:
             if isinstance(path, int) or not set(mode or "") & set("wx") or os.fsdecode(path).startswith("/dev/"):
                 return
         if not (event.startswith("socket") and arguments[0].family == socket.AF_UNIX):
-            self._about_to(_EVENTS[event])
+            self._about_to(_EVENTS[event], in_any_thread=event == _UPLOAD)
 
-    def _about_to(self, action: str) -> None:
+    def _about_to(self, action: str, in_any_thread: bool = False) -> None:
         # Threads that were there during training, such as a logger's, say nothing of where the training is.
-        if not self._trainer or self._trainer[0] != os.getpid() or threading.get_ident() in self._older_threads:
+        is_aside = threading.get_ident() in self._older_threads and not in_any_thread
+        if not self._trainer or self._trainer[0] != os.getpid() or is_aside:
             return
         training = sys._current_frames().get(self._trainer[1])
         place = tuple((frame.f_code, frame.f_lineno) for frame in _frames(sys._getframe()))
