@@ -24,7 +24,7 @@ from paritylab.recipe import Hooks, Recipe
 from paritylab.script import Script
 
 _PUBLIC = {"Hooks", "Recipe", "Resume"}
-_END_OF_CALL = re.compile(r"^\)(\.with_tolerance\(.*\))?$", re.MULTILINE)
+_END_OF_CALL = re.compile(r"\)(\.with_tolerance\(.*\))?(?=(\nprint\(\w+\))?\Z)")
 _STEPS = re.compile(r"^    steps=\d+", re.MULTILINE)
 
 
@@ -192,7 +192,7 @@ def repeat_code(reference: Any, candidate: Any, settings: Settings, names: Mappi
 
 def judged_again(code: str, tolerance: str | Tolerance) -> str:
     """The run stays as it was made, since what it stores and where it stops depend on its own tolerance."""
-    return _END_OF_CALL.sub(f").with_tolerance({_as_code(tolerance)})", code)
+    return _END_OF_CALL.sub(f").with_tolerance({_as_code(tolerance)})", code, count=1)
 
 
 def with_steps(code: str, steps: int) -> str:

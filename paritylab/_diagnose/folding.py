@@ -81,7 +81,11 @@ class Findings:
             cause, last_step = self._latest.get(stage, (-1, -2))
             # A fault near its limit crosses it in different tensors at different steps.
             same = last_step >= step - 5 and cause >= 0 and _alike(self._all[cause], finding)
-            if not same and (wrong_weight := self._wrong_weight_in(finding)) is not None:
+            if (
+                not same
+                and stage is Stage.BACKWARD
+                and (wrong_weight := self._wrong_weight_behind(finding)) is not None
+            ):
                 cause, same = wrong_weight, True
                 self.spoil(stage, cause, step)
             cause = cause if same else self.add(finding, departed[news[0]])
@@ -91,14 +95,19 @@ class Findings:
         if upstream or 2 * len(keys) > total or self._broad.get(stage, (-1,))[0] == cause:
             self.spoil(stage, cause, step)
 
-    def _wrong_weight_in(self, finding: Finding) -> int | None:
-        """If this is about a module's output: the finding that has accused one of that module's parameters.
+    def _wrong_weight_behind(self, finding: Finding) -> int | None:
+        """For a backward pass that fits no pattern: the finding about a parameter that it may follow from.
 
-        The reference is given the wrong parameter, but the candidate may compute with another copy of it.
+        The reference is given the wrong parameter, but the candidate may compute with another copy of it. That shows in
+        the parameter's own module, or in the very next pass.
         """
-        own = lambda key: key.kind is Kind.PARAMETER and key.name.rpartition(".")[0] == finding.module
-        is_vague = finding.module and Pattern(finding.signature) in (Pattern.UNKNOWN, Pattern.STALE)
-        return next((cause for key, cause in self._accused.items() if own(key)), None) if is_vague else None
+        if Pattern(finding.signature) not in (Pattern.UNKNOWN, Pattern.STALE):
+            return None
+        for key, cause in self._accused.items():
+            is_near = key.name.rpartition(".")[0] == finding.module or self._all[cause].step == finding.step - 1
+            if key.kind is Kind.PARAMETER and is_near:
+                return cause
+        return None
 
     def latest(self, stage: Stage, step: int) -> int | None:
         """The number of the finding that explains this stage's departures at this step. None if there were none."""
