@@ -8,12 +8,20 @@ from typing import Any
 
 import pytest
 
+_WRITTEN = "parity_tape_written"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("paritylab")
     group.addoption("--parity-update", action="store_true", help="write the golden tapes of the `parity` fixture")
     group.addoption("--parity-reports", metavar="FOLDER", help="for failures' reports; by default parity-reports")
     parser.addini("parity_golden", "the folder of golden tapes; by default `golden` beside each test file")
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for report in terminalreporter.getreports("passed"):
+        for tape in (value for name, value in report.user_properties if name == _WRITTEN):
+            terminalreporter.write_line(f"paritylab wrote a golden tape. Commit {tape}")
 
 
 def _folder_name(name: str) -> str:
@@ -47,6 +55,8 @@ def parity(request: pytest.FixtureRequest) -> Callable[..., Any]:
         failure, result = golden.update() if config.getoption("parity_update") else golden.check()
         if failure:
             pytest.fail(failure, pytrace=False)
+        if config.getoption("parity_update"):
+            request.node.user_properties.append((_WRITTEN, str(golden.tape)))
         return result
 
     return check

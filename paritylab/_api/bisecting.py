@@ -41,7 +41,7 @@ def _commits(script: Script, good: str, bad: str) -> list[Version]:
     return [
         Version(
             dataclasses.replace(script, revision=commit),
-            f"{short} {subject}",
+            f"{short} ({subject})",
             tuple(numbers[parent] for parent in parents.split() if parent in numbers),
         )
         for commit, short, parents, subject in rows

@@ -81,7 +81,7 @@ class Bisection:
             return f"No bad {kind}: the last one, {self._versions[-1].label}, trains as the good one does."
         if self.index is None:
             return f"The first bad {kind} is one of {len(self._suspects)}, of which only the last could be judged."
-        return f"The first bad {kind} is {self.suspects[0]}"
+        return f"The first bad {kind} is {self.suspects[0]}."
 
     @property
     def _effort(self) -> str:
@@ -89,7 +89,7 @@ class Bisection:
 
     @property
     def _rows(self) -> list[tuple[str, str, str]]:
-        """Each check, and each suspect, from the oldest on."""
+        """Each check, and each suspect, oldest first."""
         first = lambda check: "first bad" if check.position == self.index else check.outcome
         return [(check.label, first(check), check.reason) for check in sorted(self.checks, key=lambda each: each[0])]
 

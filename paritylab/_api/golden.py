@@ -13,6 +13,7 @@ from paritylab._store.tape import index_files
 from paritylab.script import Script
 
 _UPDATE = "pytest --parity-update"
+_LOCATE = "To find the line, run `paritylab check --against GOOD_COMMIT COMMAND --locate`.\n"
 
 
 @dataclasses.dataclass
@@ -50,4 +51,5 @@ class GoldenRun:
             self.report.unlink(missing_ok=True)
             return "", result
         result.to_html(self.report)
-        return f"{result!r}\n\nThe report is in {self.report}\n{advice}", result
+        locate = _LOCATE if isinstance(self.side, Script) and result.first else ""
+        return f"{result!r}\n\nThe report is in {self.report}\n{locate}{advice}", result

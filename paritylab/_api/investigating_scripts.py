@@ -66,7 +66,9 @@ class ScriptInvestigator:
         self.footprint.check_fits(what, probe.get("traces", False), bool(self.widened))
         if jobs := [side for side, each in self.given.items() if not isinstance(each, Tape)]:
             runs = counted(len(jobs) + probe.get("replays", False), "more run")
-            print(f"paritylab: {what} needs {runs}, up to step {step}.", file=sys.stderr)
+            doing = "tracing the model" if probe.get("replays") else "fetching tensors"
+            doing = "tracing the scripts' own lines" if probe.get("history") else doing
+            print(f"paritylab: {doing} takes {runs}, up to step {step}.", file=sys.stderr)
         asked = Probe(key=(key.kind.value, key.name, key.entry), **probe)
         return answer_of(Rerun(self.given, self.settings, step, asked, answer, self.widened, self.alignment))
 

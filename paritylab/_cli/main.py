@@ -87,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
     add_follow_up_flags(checker)
 
     statuses = (
-        "Exit status: 0 if the bad end is not bad, 1 if it is, 2 for an error, 3 if skipping left several suspects."
+        "Exit status: 0 if the last version trains as the first does, 1 if the first bad version was found, 2 for an "
+        "error, 3 if several suspects are left because some versions could not be checked."
     )
     bisecting = command("bisect", "find the first commit with which training changed", epilog=statuses)
     add_bisect_flags(bisecting)

@@ -78,7 +78,7 @@ class BackwardDiagnosis:
             f"The candidate splits the batch into {split.total_microbatches} parts and the reference into "
             f"{self.terms.reference.total_microbatches}. {depends}. With the same split, the reference gives the "
             "candidate's result.",
-            advice=f"This difference is expected, and no bug. Give the reference the same split, with {like_for_like}.",
+            advice=f"This is expected, and no bug. Divide the reference's batch in the same way, with {like_for_like}.",
         )
 
     def _microbatches(self, key: Key) -> list[list[Tensor]]:

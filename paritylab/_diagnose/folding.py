@@ -81,12 +81,8 @@ class Findings:
             cause, last_step = self._latest.get(stage, (-1, -2))
             # A fault near its limit crosses it in different tensors at different steps.
             same = last_step >= step - 5 and cause >= 0 and _alike(self._all[cause], finding)
-            if (
-                not same
-                and stage is Stage.BACKWARD
-                and (wrong_weight := self._wrong_weight_behind(finding)) is not None
-            ):
-                cause, same = wrong_weight, True
+            if not same and stage is Stage.BACKWARD and (earlier := self._wrong_weight_behind(finding)) is not None:
+                cause, same = earlier, True
                 self.spoil(stage, cause, step)
             cause = cause if same else self.add(finding, departed[news[0]])
         self.fold(keys, cause)

@@ -112,6 +112,10 @@ def explain_pass(diagnosis: BackwardDiagnosis, departed: Mapping[Key, float], er
         return describe(anchored.step, key, diagnosis.evidence(key, limit=limit), signature)
     if (key := Key(Kind.GRADIENT, found.tensor)) in departed and found.phase == key.kind.phase:
         found = _with_known_cause(found, anchored, job, diagnosis.evidence(key, limit=departed[key]))
+        if anchored.terms.one_clips and not found.known_cause:
+            side = "reference" if anchored.terms.reference.clips else "candidate"
+            note = f"Only the {side} calls a known clipping function, so gradients were compared after any clipping."
+            found = replace(found, cause=f"{found.cause} {note}")
     if found.signature != Pattern.UNKNOWN.value:
         return found
     if job.other_streams and found.phase in ("forward", "loss"):

@@ -14,7 +14,7 @@ class Pattern(Enum):
     BATCH_SPLIT = "batch split", ""
     BROKEN_TIE = "broken tie", "Tie the weights before wrapping, and keep both users in one sharding unit."
     CONSTANT_RATIO = "constant ratio", ("Look for a wrong constant: a sum in place of a mean, a wrong count, a "
-        "division done twice, or clipping on one side only.")
+        "division done twice, or a difference in clipping.")
     DIFFERENT_INPUT = "different input", "Check the sampler's seed and epoch, and what a resume restores of them."
     DIFFERENT_SETTING = "different setting", ("Check the optimizer's arguments, how often the scheduler steps, and how "
         "groups are chosen after wrapping.")

@@ -18,7 +18,8 @@ _OUTPUT_SECONDS, _OUTPUT_LINES = 1.0, 200
 class JobProgress:
     def __init__(self, run: JobRun, side: str, why: str, earlier: Sequence[RunRecord], most: int) -> None:
         """`most` is the limit on all runs, or 0 if that does not apply."""
-        self._run, self._side, self._why, self._earlier, self._most = run, side, why, list(earlier), most
+        self._run, self._side, self._earlier, self._most = run, side, list(earlier), most
+        self._why = why.partition("; ")[0]  # the rest says how the run is made, which only the log needs
         self._label = run.label + (f" upcast to {run.plan.upcast.to}" if run.plan.upcast else "")
         self._status, self._reported = "", 0
         self._steps: dict[int, list[dict]] = {}
@@ -27,9 +28,9 @@ class JobProgress:
     def _position(self) -> str:
         run, plan = self._run, self._run.plan
         if run.step >= 0:
-            return f"step {plan.skip + run.step + 1} of {plan.steps}"
+            return f"{plan.skip + run.step + 1} of {plan.steps} steps"
         if run.skipped:
-            return f"step {run.skipped} of {plan.steps}, not watched yet"
+            return f"{run.skipped} of {plan.steps} steps, not compared yet"
         return "waiting in the queue" if run.is_queued else "starting"
 
     def news(self) -> Iterator[Event]:
@@ -37,8 +38,8 @@ class JobProgress:
         run, plan, number = self._run, self._run.plan, len(self._earlier) + 1
         if not self._status:
             yield Started(self._label, self._side, range(plan.skip, plan.steps))
-        more = f", up to {self._most - number} more may follow" * (self._most > number)
-        if (status := f"{self._label}, {self._position()}; run {number}{more}: {self._why}") != self._status:
+        which = f"run {number}" + f" of at most {self._most}" * (self._most >= number)
+        if (status := f"{which}: {self._label}, {self._position()}; {self._why}") != self._status:
             self._status = status
             yield Said("activity", status)
         new, self._reported = run.reports[self._reported :], len(run.reports)

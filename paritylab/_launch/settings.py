@@ -47,7 +47,7 @@ class Settings:
     steps: int = option(20, "Optimizer steps", minimum=1)
     tolerance: str | Tolerance = "auto"
     device: str | torch.device = "auto"
-    stop_at_first: bool = option(False, "Stop at the first divergence")
+    stop_at_first: bool = option(False, "End the comparison as soon as the runs diverge")
     deterministic: bool = option(True, "Ask torch for deterministic kernels")
     timeout: float = option(300.0, "Seconds without progress after which a rank counts as hung", minimum=0.1)
     drift: bool = option(True, "Also train the reference on its own, to plot how far the runs drift apart")

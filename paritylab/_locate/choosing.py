@@ -25,6 +25,8 @@ def best_place(by_operators: Place, traced: Traced) -> Place:
         if line == history.stack[:1]:
             cause = by_operators.cause if is_in_module and not is_shared else history.cause
             own: Any = {"counterpart": history.counterpart or by_operators.counterpart, "is_shared": history.is_shared}
+            if not is_in_module:  # the line may only apply a wrong value, which earlier ones have computed
+                own["suspects"] = tuple(dict.fromkeys((*by_operators.suspects, *history.suspects)))
             return dataclasses.replace(by_operators, cause=cause, **own)
         if not (is_in_module and line) or (is_shared and history.part != "module") or by_operators.is_shared:
             return history

@@ -32,7 +32,9 @@ def _compared(candidate: History, reference: History, least: float) -> tuple[Eve
     seen, expected = marks(candidate.events), marks(reference.events)
     if not seen or not expected or not seen[-1].reads[SUBJECT].leaves:
         return None
-    pairs = zip(seen, expected) if len(seen) == len(expected) else [(seen[0], expected[0]), (seen[-1], expected[-1])]
+    pairs = list(zip(seen, expected))
+    if len(seen) != len(expected):  # a side's only mark is at the optimizer, and the other's first is before clipping
+        pairs = [*pairs[: len(pairs) > 1], (seen[-1], expected[-1])]
     gaps = [(*pair, _gap(*pair)) for pair in pairs]
     return next((each for each in gaps if not each[2] <= least), gaps[-1])
 
@@ -141,6 +143,11 @@ class InHistory:
         related = [each for each in found if _names(each) & _names(event) and each.text not in side.texts]
         return related[0] if len({each.line for each in related}) == 1 else None
 
+    def _other_writer(self, gave: Difference) -> Event | None:
+        """The reference's statement that last wrote the subject, if the candidate has no such statement."""
+        writer = self._own.other.at(gave.other_origin) if gave.name == SUBJECT else None
+        return writer if writer and writer.text not in self._own.texts else None
+
     def _of_own(self, stops: list[Stop]) -> Place:
         stops = sorted(stops, key=lambda stop: stop.event.index if stop.event else 0)
         events = [stop.event for stop in stops if stop.event]
@@ -152,7 +159,7 @@ class InHistory:
         event, gave = shown[0]
         assert event is not None
         earlier = [each for each in events if each.index < event.index]
-        other = self._in_its_place(self._own, event)
+        other = self._in_its_place(self._own, event) or self._other_writer(gave)
         if event.text in self._own.other.texts:
             cause = f"The reference does not run this line at this point. Running it changes {self._wrong(gave)}."
         else:

@@ -221,10 +221,14 @@ def history_of(result: Outcome, key: Series) -> dict[str, np.ndarray]:
 
 
 def key_of_first(result: Outcome) -> Series | None:
-    """The series that shows the first divergence. Inputs and module outputs have none, and show in the loss."""
-    if result.first is None:
+    """The series that shows the first divergence. Inputs and module outputs have none, so one that they spoilt does."""
+    if (first := result.first) is None:
         return None
-    return result.first.series if result.first.series in result._log.rows.keys else ("loss", "loss")
+    if first.series in (rows := result._log.rows).keys:
+        return first.series
+    spoilt = [rows.keys[series] for series in rows.series[result._judged.departed & (rows.step == first.step)]]
+    own = [key for key in spoilt if key[1].startswith(f"{first.tensor}.")]
+    return next(iter(own or spoilt), ("loss", "loss"))
 
 
 def values_of(result: Outcome) -> tuple[str, ...]:

@@ -308,7 +308,7 @@ def test_the_plots_grow_during_every_run_of_a_faulty_pair(notebook):
     for number in range(1, runs + 1):
         _, steps, losses, errors, texts = zip(*(chart for chart in charts if chart[0] == number))
         assert len(set(steps)) >= 3 and list(steps) == sorted(steps) and len(set(losses)) >= 3, (number, steps)
-        assert any(re.search(rf"step \d of \d; run {number}, up to \d+ more may follow: \w", text) for text in texts)
+        assert any(re.search(rf"run {number} of at most 16: .*, \d of \d steps; \w", text) for text in texts)
         if number == 2:
             suspected = {
                 step for step, text in zip(steps, texts) if "Possible fault at step 4, being confirmed" in text

@@ -1,5 +1,6 @@
 """Where a script's wrong value was made, its known cause, and a reproducer that stands alone."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -59,6 +60,22 @@ def test_skipped_clipping_is_proved_and_the_line_that_is_left_out_is_shown():
 def test_clipping_that_leaves_only_some_gradients_alone_is_not_called_skipped():
     first = compare(job(), job(MISTAKE="by value"), 1).first
     assert (first.tensor, first.known_cause) == ("2.bias.clipped", "")
+
+
+def test_clipping_by_hand_is_held_against_the_clipped_gradient_and_its_earlier_lines_are_suspects():
+    by_hand = (
+        "norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.ndim > 1])\n"
+        "        torch._foreach_mul_([p.grad for p in model.parameters()], 0.05 / norm)"
+    )
+    file = Path("train.py")
+    clipping = "nn.utils.clip_grad_norm_(model.parameters(), 0.05)"
+    switch = f'{clipping}\n    if MISTAKE == "unclipped":\n        {by_hand}'
+    file.write_text(FILE.read_text().replace(clipping, switch))
+    result = compare(job(file=file), job(file=file, MISTAKE="unclipped"), 1)
+    assert "compared after any clipping" in result.first.cause, result
+    told = repr(site := result.locate())
+    assert float(re.search(r"off by ([\d.]+)\)", site.cause)[1]) == pytest.approx(1 - 1 / result.first.ratio, rel=0.01)
+    assert "_foreach_mul_" in site.code and re.search(r"\? +\d+ +norm = ", told) and clipping in told, told
 
 
 def test_a_mean_of_means_is_proved_from_the_losses():

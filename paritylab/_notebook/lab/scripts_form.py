@@ -61,7 +61,7 @@ class ScriptsForm:
     def plan(self) -> Plan:
         typed = [box.value.strip() for box in self.sides]
         if not all(typed):
-            raise RecipeError("Give each side: a command, a tape's folder, or a Script or Recipe in this notebook.")
+            raise RecipeError("Fill in Reference and Candidate, each with a command, a tape's folder or a variable.")
         named: dict[str, Any] = {text: self._shelf.get(text) for text in typed}
         reference, candidate = (self._side(text, named, box.value.strip()) for text, box in zip(typed, self.commits))
         settings = Settings(steps=self.steps.value, **self.settings.values)

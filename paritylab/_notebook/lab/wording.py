@@ -4,7 +4,7 @@ import re
 
 _MORE = "under More options"
 _CONTROLS = {
-    r"Give the reference the same split, with .*": "Set Reference to “split like the candidate”.",
+    r"Divide the reference's batch in the same way, with .*": "Set Reference to “split like the candidate”.",
     r"--reference as-written, or “as written” in the lab": "set Reference to “as written”",
     r"result\.(locate|explain)\(\)(?: \(--locate\))?": lambda found: f"The {found[1].capitalize()} button",
     r"pass same_start=True \(--same-start\)": f"tick Same start {_MORE}",
