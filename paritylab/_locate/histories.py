@@ -61,22 +61,22 @@ class Side:
         return found or (other._before_start.get(event.text) if event.step == number == 0 else None)
 
     @functools.cached_property
-    def _named(self) -> dict[tuple[int, str], list[Leaves]]:
+    def _named(self) -> dict[tuple[int, str], list[tuple[int, Leaves]]]:
         found = defaultdict(list)
         for event in self.events:
             for name, leaves in (*((n, read.leaves) for n, read in event.reads.items()), *event.writes.items()):
-                found[event.step, name].append(leaves)
+                found[event.step, name].append((event.index, leaves))
         return found
 
-    def values_of(self, step: int, name: str, path: str) -> list[Any]:
-        """What it had under this name during a step."""
-        return [leaves[path] for leaves in self._named.get((step, name), ()) if path in leaves]
+    def values_of(self, step: int, name: str, path: str, until: float = math.inf) -> list[Any]:
+        """What it had under this name during a step, up to the event with the index `until`."""
+        return [leaves[path] for at, leaves in self._named.get((step, name), ()) if path in leaves and at <= until]
 
     @functools.cached_property
     def tensors(self) -> dict[int, set[Numbers]]:
         """All of its tensors, by their number of elements."""
         found = defaultdict(set)
-        for leaves in (leaves for each in self._named.values() for leaves in each):
+        for leaves in (leaves for each in self._named.values() for _, leaves in each):
             for value in leaves.values():
                 if isinstance(value, Numbers):
                     found[math.prod(value.shape)].add(value)

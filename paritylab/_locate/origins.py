@@ -111,7 +111,8 @@ class TrailFinder:
         made, changed = side.at(difference.origin), other.at(difference.other_origin)
         if changed is None or self._resumed or (same := side.counterpart(made)) is changed:
             return difference
-        had = other.values_of(made.step, difference.name, difference.path) if made else ()
+        # Later on, the reference is given the candidate's values, so having them then shows nothing.
+        had = other.values_of(made.step, difference.name, difference.path, changed.index) if made else ()
         is_old = made is None or any(not self._differs(side, difference.name, difference.seen, each) for each in had)
         is_old = is_old or bool(made and same and made.writes == same.writes)
         if (earlier := other.counterpart(changed)) is None and is_old:

@@ -132,7 +132,8 @@ def test_the_fixture_writes_a_golden_tape_and_fails_once_training_changes(forked
     Path("test_golden.py").write_text(GOLDEN_TEST)
     words = ["test_golden.py", "-q", "-p", "no:cacheprovider", "-p", "no:timeout", "-p", "no:xdist"]
     assert pytest.main(words) == 1 and "pytest --parity-update" in capsys.readouterr().out
-    assert pytest.main([*words, "--parity-update"]) == 0 and pytest.main(words) == 0
+    assert pytest.main([*words, "--parity-update"]) == 0 and "Commit " in capsys.readouterr().out
+    assert pytest.main(words) == 0 and "Commit " not in capsys.readouterr().out
     repository.edit(Path(), *repository.FAULT)
     assert pytest.main(words) == 1 and "Diverged at step 0" in capsys.readouterr().out
     assert "Diverged" in Path("parity-reports/test_golden/test_training.html").read_text()
