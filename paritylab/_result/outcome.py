@@ -187,7 +187,7 @@ class Outcome:
             return f", seen {run}"
         own = f"{coarse}'s own rounding of {_share(rounding)}"
         is_hidden = found.upcast and found.error < POLICIES[coarse].margin * rounding
-        beside = f"which {own} would hide" if is_hidden else f"above {own}"
+        beside = f"too small to tell from {own}" if is_hidden else f"above {own}"
         return f", seen {run} (an error of {_share(found.error)}, {beside})"
 
     @property

@@ -91,6 +91,6 @@ def test_the_command_line_takes_both_and_lists_what_differs(capsys):
     )
     assert main(["check", *sides, "--steps=2", "--name", "output=head", "--ignore=table", "--ignore", "b"]) == 0
     printed = capsys.readouterr().out
-    for line in ("--lr is 2, against 1", "$A is 2, against not set", "--hf-token is [secret], against not set"):
-        assert f"Differs: {line}" in printed
+    for name, theirs, ours in (("--lr", 2, 1), ("$A", 2, "not set"), ("--hf-token", "[secret]", "not set")):
+        assert f"Differs in {name}: {theirs} in the candidate, {ours} in the reference" in printed
     assert "--same" not in printed and "xyz12345" not in printed

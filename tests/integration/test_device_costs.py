@@ -39,7 +39,7 @@ def test_drift_is_not_judged_where_two_formats_would_draw_other_masks():
     with simulated_device.running():
         result = compare(reference, reference.replace(precision="bf16"), 2)
     assert result.verdict == "rounding", result
-    assert "other dropout masks" in result.with_tolerance("bf16").reason
+    assert "different dropout masks" in result.with_tolerance("bf16").reason
     on_the_host = compare(reference, reference.replace(precision="bf16"), 2, device="cpu")
     assert on_the_host.with_tolerance("bf16").verdict == "within_tolerance"
 

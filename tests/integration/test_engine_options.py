@@ -142,7 +142,7 @@ def test_a_reference_that_cannot_be_written_is_judged_by_drift_and_says_so():
     reference = MLP.replace(engine=FairScaleFSDP())
     healthy = compare(reference, MLP, 6, device="cpu")
     assert healthy.verdict == "rounding", healthy
-    assert "not anchored" in healthy.notes[0]
+    assert "Only larger faults can be found" in healthy.notes[0]
     faulty = compare(reference, plant(MLP, "scaled-gradient", tensor="fc2.weight", step=3), 6, device="cpu")
     assert where(faulty) == (3, "gradient", "fc2.weight")
 

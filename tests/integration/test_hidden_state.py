@@ -104,7 +104,7 @@ def test_a_carried_cell_that_is_dropped_is_found_at_the_next_step():
 
     result = compare(LSTM, hooked(OTHER_SUM, after_step=forget), 3, device="cpu")
     assert where(result) == (2, "forward", "(model)")
-    assert "hands lstm an input that departs" in result.first.cause and "state.1" in result.first.cause
+    assert "hands lstm an input that differs" in result.first.cause and "state.1" in result.first.cause
 
 
 Carried = collections.namedtuple("Carried", "mean")

@@ -61,7 +61,7 @@ def test_the_log_names_each_run_and_kept_tapes_are_judged_again_offline(tmp_path
     assert [line for line in caplog.messages if line.startswith("Starting run")][:3] == [
         "Starting run 1, of the candidate: it runs on its own, and writes a tape.",
         "Starting run 2, of the reference: it follows the candidate's tape.",
-        "Starting run 3, of the reference: a suspect at step 2 needs a twin.",
+        "Starting run 3, of the reference: measuring rounding, to judge a difference at step 2.",
     ]
     assert "The rule beyond_floor found a difference at step 2, in the gradient of up.weight." in caplog.messages
 

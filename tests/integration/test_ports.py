@@ -81,7 +81,7 @@ def test_a_healthy_port_is_clean_by_anchored_steps(candidate, drift):
     assert (result.verdict, result.anchored) == ("rounding", True), result
     assert {"up.weight", "down.weight.exp_avg", "mix.weight.clipped"} <= set(result.table.tensor)
     assert result.sensitivity().any_error.max() < 1e-3
-    assert result.not_checked == ["The elements of table.weight that `convert` leaves out."]
+    assert result.not_checked == ["The padding or other elements of table.weight that `convert` leaves out."]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_a_wrong_backward_pass_is_bracketed_but_blamed_on_no_module():
 
     first = compare(*(ORIGINAL.replace(model=model(kind)) for kind in (nn.Tanh, SteepBackward)), 2, device="cpu").first
     assert (first.step, first.tensor[:2], first.module) == (0, "1.", None)
-    assert "agrees at the output of 2, and departs at that of 1" in first.cause
+    assert "agrees at the output of 2, and is wrong at the output of 1" in first.cause
 
 
 @pytest.mark.parametrize("persistent", [False, True])

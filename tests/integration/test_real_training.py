@@ -72,7 +72,7 @@ def test_healthy_bf16_weights_are_clean_with_another_optimizer_kernel():
 def test_a_clean_half_precision_verdict_says_how_small_a_fault_it_could_see():
     half = BASE.replace(precision="bf16")
     result = compare(half, half.replace(microbatches=2), 2, device="cpu")
-    promise = re.search(r"A fault of ([\d.]+)% in a typical .* shown, or of ([\d.]+)% if", result.summary)
+    promise = re.search(r"An error of ([\d.]+)% in a typical .* found, or one of ([\d.]+)% if", result.summary)
     assert result.verdict == "rounding" and float(promise[1]) < 0.01 < 0.1 < float(promise[2]) < 10, result
     noisy = plant(half.replace(microbatches=2), "noisy-gradient", tensor="0.weight", size=2 * float(promise[1]) / 100)
     assert where(compare(half, noisy, 1, device="cpu")) == (0, "gradient", "0.weight")

@@ -37,7 +37,7 @@ def test_equal_scripts_run_once_each_and_say_so_first(capsys):
     result = compare(job("plain dropout"), job("plain dropout"), 6)
     assert (result.verdict, result.steps, result.anchored) == ("identical", 6, True)
     assert result.environment["runs"] == "candidate 1, reference 1"
-    assert "Jobs start 2 to 3 times" in capsys.readouterr().err
+    assert "Expect 2 or 3 runs" in capsys.readouterr().err
     assert not any("Dropout" in note for note in result.notes)
 
 

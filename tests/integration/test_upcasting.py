@@ -62,12 +62,14 @@ def test_a_thousandth_in_one_gradient_is_found_in_every_narrow_format(changes):
     result = paritylab.compare(mlp(), slightly_scaled(mlp().replace(**changes)), 3)
     assert where(result) == (1, "gradient", "fc2.weight") and len(result.findings) == 1
     assert result.upcast == "fp32" and result.first.upcast and result.first.ratio == pytest.approx(1.001, abs=2e-5)
-    assert re.search(r"upcast to fp32 \(an error of 0\.1%, where \w+ rounding alone gives [\d.]+%\)", result.summary)
+    assert re.search(
+        r"upcast to fp32 \(an error of 0\.1%, too small to tell from \w+'s own rounding of [\d.]+%\)", result.summary
+    )
 
 
 def test_a_healthy_pair_says_how_far_each_run_sees_and_an_identical_one_is_not_upcast():
     result = paritylab.compare(BF16, BF16.replace(microbatches=2), 3)
-    assert (result.verdict, result.upcast) == ("rounding", "fp32") and "only by fp32 rounding" in result.summary
+    assert (result.verdict, result.upcast) == ("rounding", "fp32") and "agree when both are upcast" in result.summary
     reach = result.sensitivity()
     assert reach.any_error.max() < 1e-4 < 5e-3 < reach.half_only_error.min()
     assert paritylab.compare(BF16, BF16, 2).upcast is None
@@ -156,7 +158,7 @@ def with_activation(mistake=None, **fields):
 def test_a_path_that_only_bf16_takes_is_found_in_the_run_as_it_is():
     result = paritylab.compare(with_activation(precision="bf16"), with_activation("bf16 kernel", precision="bf16"), 2)
     assert where(result) == (0, "forward", "1") and not result.first.upcast
-    assert "in the runs as they are" in result.summary and "only half precision takes" in result.first.cause
+    assert "in the bf16 runs" in result.summary and "only half precision takes" in result.first.cause
 
 
 @pytest.mark.parametrize("mistake", ["fp32 kernel", lambda x: torch.ops.test_upcasting.steep_in_fp32(x)])
@@ -228,7 +230,7 @@ def test_an_epsilon_that_depends_on_the_dtype_hides_no_fault_and_raises_no_alarm
     fixed = with_norm(lambda _: torch.finfo(torch.bfloat16).eps, precision="bf16")
     by_dtype = with_norm(lambda dtype: torch.finfo(dtype).eps, precision="bf16", microbatches=2)
     result = paritylab.compare(fixed, by_dtype, 2)
-    assert result.ok and "only upcasting makes the two sides differ" in result.summary, result
+    assert result.ok and "the sides differ only when upcast" in result.summary, result
 
 
 def test_inputs_that_only_upcasting_parts_are_no_finding():

@@ -51,7 +51,7 @@ def test_tolerance_means_what_allclose_means():
     assert "hides a fault" in passing.notes[0]
     failing = compare(reference, candidate, 1, tolerance=Tolerance(rtol=0.029, atol=1e-9))
     assert where(failing) == (0, "gradient", "fc2.weight")
-    assert "rerun" in failing.with_tolerance(Tolerance(rtol=0.0301, atol=1e-9)).reason
+    assert "needs_rerun" in failing.with_tolerance(Tolerance(rtol=0.0301, atol=1e-9)).reason_codes
 
 
 def test_a_run_goes_on_after_a_divergence_unless_asked_to_stop():

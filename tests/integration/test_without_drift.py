@@ -32,7 +32,7 @@ def test_it_measures_the_errors_of_an_ordinary_run_and_no_drift(clean):
     assert list(ours.error) == list(theirs.error) and ours.error.max() > 0
     assert ours.drift.isna().all() and theirs.drift.notna().all()
     assert list(clean.losses.candidate) == list(ordinary.losses.candidate)
-    assert any("Drift was not measured" in note for note in clean.notes)
+    assert "Drift was not measured" in clean.to_html()
 
 
 def test_equal_bits_are_identical_with_dropout_and_clipping():
