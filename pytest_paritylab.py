@@ -1,6 +1,7 @@
 """paritylab's pytest plugin. It lies outside the package, so that only a test that uses it pays for importing torch."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -56,7 +57,7 @@ def parity(request: pytest.FixtureRequest) -> Callable[..., Any]:
         if failure:
             pytest.fail(failure, pytrace=False)
         if config.getoption("parity_update"):
-            request.node.user_properties.append((_WRITTEN, str(golden.tape)))
+            request.node.user_properties.append((_WRITTEN, os.path.relpath(golden.tape)))
         return result
 
     return check

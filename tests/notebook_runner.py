@@ -1,6 +1,7 @@
 """Run notebooks and keep their outputs: python tests/notebook_runner.py [00 05 ...]"""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -26,12 +27,19 @@ def lasts(output):
     return output.get("name") != "stderr" and WIDGET not in data and data != {"text/plain": ""}
 
 
+def without_library_warnings(output):
+    """Workers' warnings arrive on stdout. They are about the packages of one machine, and name its paths."""
+    if "text" in output:
+        output.text = re.sub(rf"(?m)^.*({re.escape(sys.prefix)}|W\d{{4}} [\d:.]+ \d+ torch/).*\n", "", output.text)
+    return output
+
+
 if __name__ == "__main__":
     for path in (path for path in NOTEBOOKS if path.name.startswith(tuple(sys.argv[1:]) or "")):
         notebook = nbformat.read(path, 4)
         with tempfile.TemporaryDirectory() as folder:
             execute(notebook, folder)
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-            cell.outputs = list(filter(lasts, cell.outputs))
+            cell.outputs = [without_library_warnings(output) for output in cell.outputs if lasts(output)]
         nbformat.write(notebook, path)
         print(f"{path.name}: {path.stat().st_size // 1000} KB")

@@ -199,6 +199,10 @@ class InHistory:
             if guarded and reader and reader.line in ran:
                 why = f"Only the candidate runs this line, since {self._name(gave)} differs{self._values(gave)}."
                 return self._place(f"{why} It changes {self._wrong(guarded[0].gave)}.", guarded[0].event)
+            repeats = [each for each in branches if each.gave.side is own and each.event and each.gave.name == SUBJECT]
+            if repeats and reader and self.other_split:  # the number of ranks may differ, but not what it does here
+                why = f"The candidate runs this line more often, since {self._name(gave)} differs{self._values(gave)}."
+                return self._place(f"{why} It changes {self._wrong(repeats[0].gave)}.", repeats[0].event, [reader])
             # Sides that split the batch differently also differ in numbers that are right, such as that of the ranks.
             if self.other_commands and not (self.resumed or self.other_split):
                 return self._place(cause, reader, is_shared=True)

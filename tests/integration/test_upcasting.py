@@ -62,9 +62,8 @@ def test_a_thousandth_in_one_gradient_is_found_in_every_narrow_format(changes):
     result = paritylab.compare(mlp(), slightly_scaled(mlp().replace(**changes)), 3)
     assert where(result) == (1, "gradient", "fc2.weight") and len(result.findings) == 1
     assert result.upcast == "fp32" and result.first.upcast and result.first.ratio == pytest.approx(1.001, abs=2e-5)
-    assert re.search(
-        r"upcast to fp32 \(an error of 0\.1%, too small to tell from \w+'s own rounding of [\d.]+%\)", result.summary
-    )
+    beside = r"too small to tell from \w+'s own rounding of [\d.]+%"
+    assert re.search(rf"upcast to fp32 \(an error of 0\.1%, {beside}\)", result.summary)
 
 
 def test_a_healthy_pair_says_how_far_each_run_sees_and_an_identical_one_is_not_upcast():
