@@ -112,7 +112,9 @@ class DriftComparator:
         for key in keys:
             seen, expected = (side.first(key.as_kind(Kind.GRADIENT)) for side in (candidate, reference))
             for found, (new, old) in zip(changes, sides):
-                change = new.first(key) - old.first(key)  # type: ignore[operator]
+                after, before = new.first(key), old.first(key)
+                assert after is not None and before is not None
+                change = after - before.to(after.device)  # an offloading engine moves its parameters
                 if seen is not None and expected is not None and seen.shape == expected.shape == change.shape:
                     change = change.masked_fill(
                         ((seen.to(expected) - expected).abs() > expected.abs() / 2).to(change.device), 0

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from paritylab._core.interception import intercepted, run_kernel
-from paritylab._core.torch_private import RECEIVES, boxed_work, transfers, unboxed_work
+from paritylab._core.torch_private import CONCATENATING, RECEIVES, boxed_work, transfers, unboxed_work
 from paritylab._core.trees import map_tensors, named_tensors
 
 
@@ -36,7 +36,9 @@ def _stage(kind: str, operator: Any, *args: Any) -> Any:
         return run_kernel(operator, *args)
     name = operator.overloadpacket.__name__
     copies = map_tensors(_host_copy, args)
-    returned = run_kernel(operator, *copies)
+    # NCCL takes these in any shape, and SyncBatchNorm relies on that. Gloo would cut them along their first dimension.
+    given = map_tensors(lambda copy: copy.view(-1), copies) if name in CONCATENATING else copies
+    returned = run_kernel(operator, *given)
     if name == "send":
         return returned
     work = unboxed_work(returned[1] if isinstance(returned, tuple) else returned)

@@ -136,6 +136,12 @@ CAST = torch.ops.aten._to_copy.default
 COPIES = "_to_copy", "_unsafe_view", "clone"
 """Operators that run or not depending on a tensor's format and layout."""
 PACK_PADDED_SEQUENCE = "_pack_padded_sequence"
+FUSED_ATTENTION = {
+    "_scaled_dot_product_flash_attention": 3,
+    "_scaled_dot_product_efficient_attention": 5,
+    "_scaled_dot_product_cudnn_attention": 5,
+}
+"""A GPU's attention kernels, each with the position of `dropout_p` among its arguments."""
 ATTENTION_BACKWARDS = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",
@@ -307,6 +313,13 @@ def transfers() -> list[str]:
 
 
 RECEIVES = ("recv_", "recv_any_source_")
+CONCATENATING = (
+    "_allgather_base_",
+    "_reduce_scatter_base_",
+    "allgather_into_tensor_coalesced_",
+    "reduce_scatter_tensor_coalesced_",
+)
+"""Transfers that treat one tensor as the ranks' parts, one after another."""
 
 
 def group_count() -> int:

@@ -132,7 +132,8 @@ class BackwardDiagnosis:
             return self.reference.facts.used_random
         keys = [key for key in departed if key.kind is Kind.GRADIENT and key in rerun and key in self.candidate]
         own, by_masks = (self.meter(side, self.reference, keys).distance for side in (self.candidate, rerun))
-        return bool((own > _ONE_OF_MANY_MASKS * by_masks).any())
+        # A model may draw numbers that change nothing, as for a LayerDrop rate of 0.
+        return bool(((own > _ONE_OF_MANY_MASKS * by_masks) & (by_masks > _ONE_OF_MANY_MASKS * own)).any())
 
     def _forward_signature(self, found: Departure, evidence: Evidence, departed: Mapping[Key, float]) -> Signature:
         def lost_to(name: str) -> Signature:

@@ -78,7 +78,8 @@ def clipping_skipped(signature: Signature, evidence: Evidence, key: Key, seen: S
         (distance(*vectors(a, b)), norm(b)) for a, b in pairs if a is not None and b is not None and a.shape == b.shape
     ]
     remains, total = (math.hypot(*each) for each in zip(*sizes))
-    if remains / total > max(UNEXPLAINED * distance(*vectors(*both)), evidence.limit) / (norm(both[0]) or 1):
+    allowed = max(UNEXPLAINED * distance(*vectors(*both)), evidence.limit) / (norm(both[0]) or 1)
+    if not remains < allowed * total:
         return signature
     return signature._replace(
         cause="The candidate's gradients are not clipped: they are those that the reference has before clipping.",

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from paritylab._core import ParityError, World
+from paritylab._core.attention import noting_mask_kernels
 from paritylab._core.determinism import deterministic_kernels
 from paritylab._core.errors import is_out_of_memory
 from paritylab._core.global_state import paired
@@ -54,6 +55,7 @@ def configured(job: Job, rank: int) -> Iterator[None]:
         if placement.kind != "cpu":
             torch.get_device_module(placement.kind).set_device(device)
             stack.enter_context(intercepted("aten", [PACK_PADDED_SEQUENCE], _pack_with_host_lengths))
+            stack.enter_context(noting_mask_kernels())
         if placement.backend == STAGED:
             stack.enter_context(staged_through_host(placement.kind))
         yield

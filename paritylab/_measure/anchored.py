@@ -168,6 +168,9 @@ class AnchoredPass:
     @functools.cached_property
     def random_advice(self) -> str:
         """Empty unless other random numbers could explain an error at this step."""
+        seen, expected = self.candidate.facts, self.reference.facts
+        if seen.used_random and expected.used_random and seen.mask_kernels != expected.mask_kernels:
+            return "Their attention kernels differ, and each draws its own dropout masks. Set that dropout to 0 in both"
         advice = self.job.random_advice if self.job else ""
         if advice and self.job and self.job.one_substep and self.modules.reaches_the_end:
             return "" if rules.drew_alike(self.modules.output_errors().values()) else advice

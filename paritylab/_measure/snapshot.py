@@ -46,6 +46,8 @@ class Facts:
     skipped: bool = False
     clipped_while_scaled: bool = False
     used_random: bool = False
+    mask_kernels: frozenset[str] = frozenset()
+    """The fused attention kernels that drew dropout masks."""
     other_optimizers: frozenset[str] = frozenset()
     """The classes of further optimizers, which have updated tensors that are not compared."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -56,7 +58,8 @@ class Facts:
         """Merge in the facts of a higher rank."""
         self.settings = other.settings | self.settings
         self.loss = self.loss if other.loss is None else (self.loss or 0.0) + other.loss
-        for name in ("number_entries", "quantized", "skipped", "used_random", "other_optimizers", "call_sites"):
+        sets = "number_entries", "quantized", "mask_kernels", "other_optimizers", "call_sites"
+        for name in (*sets, "skipped", "used_random"):
             setattr(self, name, getattr(self, name) | getattr(other, name))
 
 

@@ -17,8 +17,8 @@ from .spec import Sandbox
 from .syscalls import checked, libc
 from .view import CannotKeepPrivate, Place, View
 
-_OWN_WRITES = re.compile(r"__pycache__|/paritylab\.pth$")
-"""What the caller itself writes during a check."""
+_OWN_WRITES = re.compile(r"__pycache__|\.cpython-[^/]*\.pyc$|/paritylab\.pth$")
+"""What the caller itself writes during a check. PYTHONPYCACHEPREFIX moves bytecode out of __pycache__."""
 _TORCH = re.compile(r"/torch/_C\.[^/]*\.so$")
 _CODE = re.compile(r"(.*/)__pycache__/([^/.]+)\.[^/]+\.pyc|.*\.(py|sh|ya?ml|json|toml|cfg|ini|gin)")
 _OURS = re.escape(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))

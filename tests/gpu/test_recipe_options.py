@@ -2,6 +2,7 @@ import pytest
 import torch
 from helpers import hooked, needs, where
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paritylab import Recipe, Resume, compare
 from paritylab.engines import DDP, FSDP1, FSDP2, DeepSpeed, FairScaleOffload, Plain, ZeRO
@@ -59,6 +60,45 @@ def test_inductor_draws_the_dropout_masks_of_the_eager_run():
     reference = mlp(dropout=0.2)
     result = compare(reference, reference.replace(compile="inductor"), 3, device="cuda")
     assert result.ok, result
+
+
+@pytest.mark.gpu
+def test_attention_kernels_that_draw_their_own_masks_are_inconclusive_and_no_fault():
+    def attending(kernel, rate=0.1, factor=1):
+        def loss(model, batch):
+            with sdpa_kernel(kernel):
+                heads = model(batch).unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+                mixed = nn.functional.scaled_dot_product_attention(*heads, dropout_p=rate)
+            return mixed.float().square().mean() * factor
+
+        data, optimizer = lambda step: torch.randn(4, 64, 16), lambda model: torch.optim.SGD(model.parameters(), 0.1)
+        return Recipe(model=lambda: nn.Linear(16, 192), data=data, loss=loss, optimizer=optimizer)
+
+    plain, fused = SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION
+    result = compare(attending(plain), attending(fused), 2, device="cuda")
+    assert "other_random_numbers" in result.reason_codes and "attention kernels" in result.reason, result
+    assert (result := compare(attending(plain, 0), attending(fused, 0), 2, device="cuda")).ok, result
+    assert where(compare(attending(fused), attending(fused, factor=2), 2, device="cuda"))[0] == 0
+
+
+def test_a_draw_that_changes_nothing_is_not_blamed_for_a_wrong_gradient(device):
+    recipe = mlp()
+
+    def loss(model, batch):
+        torch.rand([])  # as LayerDrop does
+        return recipe.loss(model, batch)
+
+    def skew(module, inputs, output):
+        output.register_hook(lambda gradient: gradient * torch.linspace(1, 2, output.shape[1], device=output.device))
+
+    def spoilt():
+        model = recipe.model()
+        model.fc1.register_forward_hook(skew)
+        return nn.Sequential(nn.Sequential(model, nn.Tanh()))
+
+    reference = recipe.replace(loss=loss, model=lambda: nn.Sequential(nn.Sequential(recipe.model(), nn.Tanh())))
+    result = compare(reference, reference.replace(model=spoilt, checkpoint="0"), 1, device=device)
+    assert (result.first.phase, result.first.signature) == ("gradient", "unknown"), result
 
 
 def test_the_lengths_of_packed_sequences_stay_on_the_host(device):

@@ -16,6 +16,7 @@ from paritylab._backends.in_process.hook_context import HookContext
 from paritylab._backends.in_process.model_view import ModelView
 from paritylab._backends.in_process.optimizing import build_optimizer, build_scheduler
 from paritylab._core import LOSS, Key, Kind, RecipeError, World, format_of, muted, patched
+from paritylab._core.attention import take_mask_kernels
 from paritylab._core.global_state import RandomStream, Switches
 from paritylab._core.precision import autocast, matmul_precision, set_tf32
 from paritylab._core.torch_private import has_unscaled, version_of
@@ -149,6 +150,7 @@ class Trainer:
         device, ranks = self.world.device, self.engine.data_ranks
         loss_scale = self.scaler.get_scale() if self.scaler else self.wrapped.loss_scale()
         self.microbatches, self.traces, terms, used_random = microbatches, [], [], False
+        take_mask_kernels()  # those of an earlier evaluation
         for microbatch in microbatches:
             (before := self.stream(microbatch.number)).install(device)
             trace = Trace(microbatch.number)
@@ -173,7 +175,13 @@ class Trainer:
         self.wrapped.after_last_backward()
         self.loss = sum(terms[1:], terms[0]) if terms else torch.zeros((), dtype=torch.float64)
         loss_format, may_overflow = format_of(loss.dtype) or "fp32", self.scaler is not None or loss_scale != 1
-        return Facts(used_random=used_random, loss_scale=loss_scale, loss_format=loss_format, may_overflow=may_overflow)
+        return Facts(
+            used_random=used_random,
+            mask_kernels=take_mask_kernels(),
+            loss_scale=loss_scale,
+            loss_format=loss_format,
+            may_overflow=may_overflow,
+        )
 
     def finish_backward(self, step: int) -> None:
         self.call_on_stream("after_backward", step, self.microbatches[-1].number)
