@@ -57,7 +57,8 @@ class EagerTwins(Twins):
         if suspects().any():
             log_suspects(step, noise, suspects())
             noise.same_forward = anchored.same_forward
-            self._run_confirming(anchored, noise, suspects, may_shuffle)
+            if not anchored.random_advice:  # no twin can clear an error that other masks have made
+                self._run_confirming(anchored, noise, suspects, may_shuffle)
         if anchored.less_accurate:  # floors so high would hide a fault at later steps, which fp64 still shows
             self._cache = FloorCache()
         else:

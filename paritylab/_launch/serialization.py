@@ -4,6 +4,7 @@ import contextlib
 import importlib.machinery
 import io
 import marshal
+import pkgutil
 import sys
 import types
 from collections.abc import Iterator
@@ -62,6 +63,10 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType and obj.__name__ in sys.modules:
             return importlib.import_module, (obj.__name__,)  # torch.backends.cudnn and its like
         name = getattr(obj, "__module__", None) if isinstance(obj, types.FunctionType | type) else None
+        if name in sys.modules and type(obj).__name__ == "pybind11_type":
+            # It cannot go by value, and pickle misses one that is exported under another name, as SDPBackend is.
+            for alias in (alias for alias, value in vars(sys.modules[name]).items() if value is obj):
+                return pkgutil.resolve_name, (f"{name}:{alias}",)
         if name in sys.modules and name not in self._seen:
             self._seen.add(name)
             module = sys.modules[name]

@@ -62,8 +62,7 @@ def test_inductor_draws_the_dropout_masks_of_the_eager_run():
     assert result.ok, result
 
 
-@pytest.mark.gpu
-def test_attention_kernels_that_draw_their_own_masks_are_inconclusive_and_no_fault():
+def test_attention_kernels_that_draw_their_own_masks_are_inconclusive_and_no_fault(device):
     def attending(kernel, rate=0.1, factor=1):
         def loss(model, batch):
             with sdpa_kernel(kernel):
@@ -74,11 +73,11 @@ def test_attention_kernels_that_draw_their_own_masks_are_inconclusive_and_no_fau
         data, optimizer = lambda step: torch.randn(4, 64, 16), lambda model: torch.optim.SGD(model.parameters(), 0.1)
         return Recipe(model=lambda: nn.Linear(16, 192), data=data, loss=loss, optimizer=optimizer)
 
-    plain, fused = SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION
-    result = compare(attending(plain), attending(fused), 2, device="cuda")
-    assert "other_random_numbers" in result.reason_codes and "attention kernels" in result.reason, result
-    assert (result := compare(attending(plain, 0), attending(fused, 0), 2, device="cuda")).ok, result
-    assert where(compare(attending(fused), attending(fused, factor=2), 2, device="cuda"))[0] == 0
+    plain, fused = [SDPBackend.MATH], [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    result = compare(attending(plain), attending(fused), 2, device=device)
+    assert result.ok if device == "cpu" else list(result.reason_codes) == ["other_random_numbers"], result
+    assert (result := compare(attending(plain, 0), attending(fused, 0), 2, device=device)).ok, result
+    assert where(compare(attending(fused), attending(fused, factor=2), 2, device=device))[0] == 0
 
 
 def test_a_draw_that_changes_nothing_is_not_blamed_for_a_wrong_gradient(device):

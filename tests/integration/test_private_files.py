@@ -106,6 +106,15 @@ def test_another_writer_is_left_alone_and_causes_no_alarm(tmp_path, monkeypatch)
     assert Path("data-seed").read_text() == "100"
 
 
+def test_bytecode_that_is_cached_outside_pycache_is_no_changed_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with forked_jobs():
+        check = paritylab.start(forked("out", "waits"), forked("out"), 2, keep_files="kept")
+        wait_until(lambda: any("waiting" in log.read_text() for log in tmp_path.glob("kept/*/output.log")))
+        Path("helper.cpython-311.pyc").write_text("100"), Path("data-seed").symlink_to("helper.cpython-311.pyc")
+        assert check.wait(PATIENCE).first.signature == "different input"
+
+
 @pytest.fixture(scope="module")
 def finished_trainer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
