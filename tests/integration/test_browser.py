@@ -251,7 +251,7 @@ def test_a_script_is_judged_against_a_recipe(notebook):
     aside(notebook, recipe)
     lab = open_lab(notebook, "same, paritylab.Script([sys.executable, 'train.py']), steps=3")
     lab.press("Run")
-    expect(lab.root).to_contain_text("(candidate, ")
+    expect(lab.root).to_contain_text(": candidate, ")
     several_starts = 4 * PATIENCE  # to confirm the suspect, the script runs again and again
     expect(lab.verdict).to_contain_text(
         "Diverged at step 2, in the gradient of bias: constant ratio", timeout=several_starts

@@ -55,7 +55,7 @@ assert zero_site.operator == "RegisterPostBackwardFunction" and "reference: None
 assert len(zero_report.source.splitlines()) < 60 and zero_report.imports == ("torch", "transformers")
 """,
     "08_which_commit_changed_training": """
-assert found.summary.endswith("Count steps from 1") and found.site.code.startswith("momentum ="), found
+assert found.summary.endswith("(Count steps from 1).") and found.site.code.startswith("momentum ="), found
 assert mended.verdict == "rounding" and updated.grep("1 passed") and failed.grep("Diverged at step 0"), failed.n
 """,
 }

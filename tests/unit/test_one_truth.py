@@ -102,7 +102,8 @@ def test_all_views_agree(shell, tmp_path_factory, measured, chosen):
     if first:
         assert departed.step.min() == first.step and f"first divergence, step {first.step}" in page
         for markup in (board.plots.detail.markup, page):
-            place = re.escape(f"{first.phase}: {first.tensor} at step {first.step}: error {first.error:.3g},")
+            name = "loss" if first.phase == "loss" else f"{first.phase}: {first.tensor}"
+            place = re.escape(f"{name} at step {first.step}: error {first.error:.3g},")
             assert re.search(rf"{place}.* limit {re.escape(f'{first.limit:.3g}')}\b", words(markup, "tensor"))
         assert f"{first.step} {first.phase}: {first.tensor} {first.error:.3g} {first.limit:.3g}" in " ".join(
             words(page, "worst").split()
