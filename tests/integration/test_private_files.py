@@ -95,24 +95,25 @@ def test_plain_record_lets_the_job_write(tmp_path):
     assert (tmp_path / "out/final.pt").is_file()
 
 
-def test_another_writer_is_left_alone_and_causes_no_alarm(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def check_while_writing(write):
+    """Another program calls `write` while the candidate waits for the file data-seed."""
     with forked_jobs():
         check = paritylab.start(forked("out", "waits"), forked("out"), 2, keep_files="kept")
-        wait_until(lambda: any("waiting" in log.read_text() for log in tmp_path.glob("kept/*/output.log")))
-        Path("draft").write_text("100"), Path("draft").rename("data-seed")
-        result = check.wait(PATIENCE)
+        wait_until(lambda: any("waiting" in log.read_text() for log in Path().glob("kept/*/output.log")))
+        write()
+        return check.wait(PATIENCE)
+
+
+def test_another_writer_is_left_alone_and_causes_no_alarm(in_tmp_path):
+    result = check_while_writing(lambda: (Path("draft").write_text("100"), Path("draft").rename("data-seed")))
     assert result.verdict == "inconclusive" and "another program changed" in result.reason, result
     assert Path("data-seed").read_text() == "100"
 
 
-def test_bytecode_that_is_cached_outside_pycache_is_no_changed_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with forked_jobs():
-        check = paritylab.start(forked("out", "waits"), forked("out"), 2, keep_files="kept")
-        wait_until(lambda: any("waiting" in log.read_text() for log in tmp_path.glob("kept/*/output.log")))
-        Path("helper.cpython-311.pyc").write_text("100"), Path("data-seed").symlink_to("helper.cpython-311.pyc")
-        assert check.wait(PATIENCE).first.signature == "different input"
+def test_bytecode_that_is_cached_outside_pycache_is_no_changed_file(in_tmp_path):
+    bytecode = Path("helper.cpython-311.pyc")
+    result = check_while_writing(lambda: (bytecode.write_text("100"), Path("data-seed").symlink_to(bytecode)))
+    assert result.first.signature == "different input"
 
 
 @pytest.fixture(scope="module")
