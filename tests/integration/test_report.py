@@ -1,3 +1,4 @@
+import html
 import io
 import json
 import warnings
@@ -79,3 +80,16 @@ def test_nothing_that_is_exported_depends_on_a_batch_value_that_training_ignores
         return repr(result), result.to_markdown(), result.to_json(), result.to_html(), *saved
 
     assert exported(123.456) == exported(-0.0789)
+
+
+def test_a_plot_that_stands_in_for_an_input_says_where_the_first_divergence_is():
+    recipe = Recipe(
+        model=lambda: nn.Linear(3, 8),
+        data=[torch.ones(2, 3)],
+        loss=lambda model, batch: model(batch).square().mean(),
+        optimizer=lambda model: torch.optim.SGD(model.parameters()),
+    )
+    result = compare(recipe, recipe.replace(data=[torch.zeros(2, 3)]), 1, device="cpu")
+    assert result.first.phase == "input"
+    page = html.unescape(result.to_html())
+    assert "The first divergence is at step 0, in the model's input batch, which has no plot of its own." in page
