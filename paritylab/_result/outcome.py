@@ -137,7 +137,7 @@ class Outcome:
         blind = f", but smaller faults were not looked for{' everywhere' * bool(partly)}, because {why}" if why else ""
         if self.verdict == "within_tolerance":
             return (
-                f"Within tolerance: over {steps} the runs differ by more than rounding is known to explain, but by "
+                f"Within tolerance: over {steps} the runs differ by more than rounding is known to explain, and by "
                 f"less than a limit of {_share(widest_limit(self._log, about))}{blind}. A smaller fault would pass."
             )
         also = ", and they also agree when both are upcast to fp32" * bool(
