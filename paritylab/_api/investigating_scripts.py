@@ -20,6 +20,7 @@ from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place, R
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
+from paritylab._diagnose.patterns import Pattern
 from paritylab._instrument.taping.plan import Probe
 from paritylab._judge.rules.state import not_restored
 from paritylab._launch.budget import Footprint
@@ -126,6 +127,9 @@ class ScriptInvestigator:
         place = place_of_difference(finding, key)
         if is_about_dropout(finding):  # a rerun has dropout turned off, so tracing its passes would show nothing
             place = Place(step=finding.step, part="unknown", cause=finding.cause)
+        elif finding.signature == Pattern.LOSS_WEIGHT.value:
+            # Tracing would blame the first operator that the weighted gradient reaches, often inside the model.
+            place = Place(step=finding.step, part="loss", cause=finding.cause)
         if place and any(isinstance(each, Tape) for each in self.given.values()):
             return place
         in_passes = key.kind in _IN_PASSES

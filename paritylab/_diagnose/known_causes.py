@@ -65,7 +65,7 @@ def mean_of_means(signature: Signature, uneven: list[Header], even: list[Header]
     gap, remains = abs(seen - expected), abs(reweighted - expected)
     if not (seen and expected and remains < min(gap / 4, max(UNEXPLAINED * gap, 8 * EPSILON[unit] * abs(expected)))):
         return signature
-    proved = "This is a mean of means: with equal weights for its tokens, its loss is the other side's."
+    proved = "This is a mean of means: the two losses agree once all tokens are given equal weights."
     return signature.before(proved)._replace(known_cause="mean of means")
 
 

@@ -175,7 +175,7 @@ class InHistory:
         event, gave = stop
         assert event is not None
         if own := self._in_its_place(gave.side, event):
-            cause = f"The reference's line in its place sets {self._wrong(gave)}, and this line does not do the same."
+            cause = f"At this point the reference changes {self._wrong(gave)}. The candidate runs this line instead."
             return self._place(cause, own, counterpart=event.line)
         if event.branches:  # it changes nothing itself
             return None

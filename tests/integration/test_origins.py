@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,29 @@ def test_clipping_by_hand_is_held_against_the_clipped_gradient_and_its_earlier_l
 
 def test_a_mean_of_means_is_proved_from_the_losses():
     assert compare(job("--labels-only"), job("--parts"), 2).first.known_cause == "mean of means"
+
+
+def test_a_mean_of_means_is_located_at_its_weights_and_not_where_the_model_computes_its_loss():
+    whole = textwrap.dedent("""
+        import torch
+        class Model(torch.nn.Linear):
+            def forward(self, inputs, labels):
+                return torch.nn.functional.cross_entropy(super().forward(inputs), labels)
+        torch.manual_seed(0)
+        model = Model(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        inputs, labels = torch.randn(6, 4), torch.tensor([0, 1, 2, -100, -100, 1])
+        model(inputs, labels).backward()
+        optimizer.step()
+    """)
+    parts = "for part in zip(inputs.chunk(2), labels.chunk(2)):\n    loss = model(*part)\n    (loss / 2).backward()"
+    Path("whole.py").write_text(whole)
+    Path("parts.py").write_text(whole.replace("model(inputs, labels).backward()", parts))
+    result = compare(job(file="whole.py"), job(file="parts.py"), 1)
+    assert result.first.known_cause == "mean of means", result
+    told = repr(site := result.locate())
+    assert site.module is None and re.search(r"[>?] +\d+ +\(loss / 2\)", told), told
+    assert not re.search(r"[>?] +\d+ .*cross_entropy", told), told
 
 
 def test_a_norm_that_is_local_to_a_stage_is_proved_and_located():
