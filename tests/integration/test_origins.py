@@ -84,25 +84,30 @@ def test_a_mean_of_means_is_proved_from_the_losses():
 
 
 def test_a_mean_of_means_is_located_at_its_weights_and_not_where_the_model_computes_its_loss():
-    whole = textwrap.dedent("""
-        import torch
-        class Model(torch.nn.Linear):
+    source = """
+        import sys, torch
+        class Model(torch.nn.Sequential):
             def forward(self, inputs, labels):
-                return torch.nn.functional.cross_entropy(super().forward(inputs), labels)
+                logits = self[0](inputs)
+                return logits, torch.nn.functional.cross_entropy(logits, labels)
         torch.manual_seed(0)
-        model = Model(4, 3)
+        model = Model(torch.nn.Linear(4, 3))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         inputs, labels = torch.randn(6, 4), torch.tensor([0, 1, 2, -100, -100, 1])
-        model(inputs, labels).backward()
+        if "--parts" in sys.argv:
+            for part, own in zip(inputs.chunk(2), labels.chunk(2)):
+                logits, loss = model(part, own)
+                loss = loss / 2
+                loss.backward()
+        else:
+            model(inputs, labels)[1].backward()
         optimizer.step()
-    """)
-    parts = "for part in zip(inputs.chunk(2), labels.chunk(2)):\n    loss = model(*part)\n    (loss / 2).backward()"
-    Path("whole.py").write_text(whole)
-    Path("parts.py").write_text(whole.replace("model(inputs, labels).backward()", parts))
-    result = compare(job(file="whole.py"), job(file="parts.py"), 1)
+    """
+    Path("train.py").write_text(textwrap.dedent(source))
+    result = compare(job(file="train.py"), job("--parts", file="train.py"), 1)
     assert result.first.known_cause == "mean of means", result
     told = repr(site := result.locate())
-    assert site.module is None and re.search(r"[>?] +\d+ +\(loss / 2\)", told), told
+    assert site.module is None and re.search(r"[>?] +\d+ +loss = loss / 2", told), told
     assert not re.search(r"[>?] +\d+ .*cross_entropy", told), told
 
 
