@@ -8,7 +8,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from paritylab._backends.jobs.pairing import Alignment, Given, Pair, Pairing
+from paritylab._backends.jobs.pair import Pair
+from paritylab._backends.jobs.pairing import Alignment, Given, Pairing
 from paritylab._backends.jobs.wider_runs import WiderRuns
 from paritylab._core import ParityError
 from paritylab._instrument.taping.plan import Plan

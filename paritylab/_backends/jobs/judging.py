@@ -7,7 +7,8 @@ from typing import Any
 from paritylab._backends.jobs.backend import JobBackend, TwinJobs, could_draw_alike, draws_other_numbers
 from paritylab._backends.jobs.caveats import Caveats
 from paritylab._backends.jobs.following import check_followed
-from paritylab._backends.jobs.pairing import Pair, Pairing
+from paritylab._backends.jobs.pair import Pair
+from paritylab._backends.jobs.pairing import Pairing
 from paritylab._backends.jobs.recordings import described
 from paritylab._backends.jobs.taped import TapedSide
 from paritylab._backends.jobs.taped_snapshot import TapeMeter

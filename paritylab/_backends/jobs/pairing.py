@@ -6,27 +6,34 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from paritylab._backends.jobs.backend import could_draw_alike, draws_other_numbers
-from paritylab._backends.jobs.following import NeedsParameters, check_followed
+from paritylab._backends.jobs.following import NeedsParameters
 from paritylab._backends.jobs.layouts import layouts_for
+from paritylab._backends.jobs.pair import (
+    Pair,
+    first_masks_agree,
+    first_microbatch_errors,
+    half_formats,
+    reads_other_rows,
+    shards_from_several_seeds,
+    start_apart,
+    steps_before,
+    take_other_substeps,
+)
 from paritylab._backends.jobs.taped import TapedSide
-from paritylab._backends.jobs.taped_snapshot import TapedSnapshot, TapeMeter
-from paritylab._compare.resuming import overall, parameter_gaps, resumed_after, steps_taken
-from paritylab._core import EPSILON, Key, Kind, ParityError, coarsest, counted
+from paritylab._compare.resuming import steps_taken
+from paritylab._core import ParityError, coarsest, counted
 from paritylab._core.formats import is_half
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import dropout_finding
 from paritylab._instrument.taping.plan import Plan, Probe
-from paritylab._judge import Terms
 from paritylab._judge.rules.dropout import masks_used_differently
-from paritylab._judge.rules.inputs import other_model_input
-from paritylab._judge.rules.state import same_state
 from paritylab._launch.commands import Launcher
 from paritylab._launch.job_runner import JobRunner
 from paritylab._launch.processes import RunRecord
-from paritylab._measure.modules import Call, ModuleComparison
+from paritylab._measure.modules import Call
 from paritylab._result import Finding
 from paritylab._store.layouts import Layout
 from paritylab._store.tape import FINISHED, Tape
@@ -35,35 +42,6 @@ logger = logging.getLogger("paritylab")
 
 Given = Launcher | Tape
 _Used = TypeVar("_Used")
-
-
-class Pair(NamedTuple):
-    leader: TapedSide
-    other: TapedSide
-    """The follower; or, if neither side can follow, a second tape."""
-    leading: RunRecord | None
-    following: RunRecord | None
-    resumed: str = ""
-    """The side that began from a checkpoint of a later step, if any."""
-    steps: int = 0
-    """The most steps to judge: those asked for, less those skipped. The jobs may end sooner."""
-    as_written: TapedSide | None = None
-    """The follower's first run, in fp32, if it was then run again in the leader's half format."""
-
-    def finish(self, jobs: JobRunner) -> "Pair":
-        """Wait for the follower, as any further run has to. Raises NeedsParameters if it has left the tape."""
-        if self.following:
-            jobs.wait(self.following)
-            check_followed(self.other.leader, self.following)
-        return self
-
-    def aligned(self, *more: TapedSide) -> tuple[TapedSide, TapedSide]:
-        """Returns the candidate and the reference, once both number their steps and name their tensors alike."""
-        candidate, reference = sorted(self[:2], key=lambda side: side.label)
-        by_rank = reference.differing_by_rank() if reference.tape.ranks == candidate.tape.ranks > 1 else frozenset()
-        for side in (candidate, reference, *more, *filter(None, [self.as_written])):
-            side.first_step, side.by_rank = max(each.tape.header["skip"] for each in self[:2]), by_rank
-        return candidate, reference
 
 
 @dataclasses.dataclass
@@ -90,79 +68,6 @@ def upcast_sides(given: dict[str, Given], upcast: Upcast | None) -> dict[str, Gi
         side: upcast_tape(side, each, upcast.to) if upcast and isinstance(each, Tape) else each
         for side, each in given.items()
     }
-
-
-def parameter_gap(first: TapedSide, second: TapedSide) -> float:
-    """Of the trained parameters. An average may come into view only after its first update."""
-    start = first.start()
-    trained = dict.fromkeys(Key(Kind.PARAMETER, name) for names in start.owners.values() for name in names)
-    keys = [key for key in trained if key in start.state]
-    return overall(parameter_gaps(TapeMeter(), start.state, second.start().state, keys))
-
-
-def _start_apart(pair: Pair) -> bool:
-    unit = EPSILON[coarsest(pair.leader.declared.weights, pair.other.declared.weights)]
-    return (gap := parameter_gap(pair.leader, pair.other)) > unit and not same_state(gap)
-
-
-def _shards_from_several_seeds(pair: Pair) -> list[str]:
-    """Unseeded sides whose start is sound, although it differs: each rank has initialised its own shard or stage."""
-    sides = pair[:2]
-    unseeded = [side for side in sides if side.tape.ranks > 1 and not side.opening[0]["seeds_itself"]]
-    sound = [side.label for side in unseeded if not (side.has_one_seed or side.differing_by_rank())]
-    if not sound or not _start_apart(pair) or len({steps_taken(side.start().state) for side in sides}) > 1:
-        return []
-    return sound
-
-
-def _reads_other_rows(pair: Pair) -> bool:
-    return bool(other_model_input(pair.leader.headers, pair.other.headers, set()))
-
-
-def _first_masks_agree(pair: Pair) -> bool:
-    streams = [side.headers[0]["streams"][:1] for side in pair[:2]]
-    return bool(pair.other.leader) and could_draw_alike(*pair[:2]) and streams[0] == streams[1]
-
-
-def _first_microbatch_errors(pair: Pair) -> dict[Call, float]:
-    """The error of each module's output in rank 0's first microbatch."""
-    leader, other = pair[:2]
-    terms = Terms(other.declared, leader.declared)
-    return ModuleComparison(leader.traces(0)()[:1], other.traces(0)()[:1], terms).output_errors()
-
-
-def _steps_before(straight: TapedSide, resumed: TapedSide) -> int:
-    def before(step: int) -> TapedSnapshot:
-        tape = straight.tape
-        return TapedSnapshot(
-            tape.before(tape.substeps_of(step)[0]) if step < tape.steps else tape.substep(tape.substeps - 1).tensors
-        )
-
-    return resumed_after(TapeMeter(), before, straight.tape.steps, resumed.start().state)[0]
-
-
-def _take_other_substeps(leader: Tape, follower: Tape) -> bool:
-    """Whether the jobs cut their first step into different sub-steps, so that neither can follow the other."""
-    for substeps in zip(
-        *(map(tape.substep, range(min(len(leader.substeps_of(0)) + 1, tape.substeps))) for tape in (leader, follower))
-    ):
-        first, second = ({key.name for key in substep.tensors if key.kind is Kind.GRADIENT} for substep in substeps)
-        several = len(leader.substeps_of(0)) > 1 and first and second and first.isdisjoint(second)
-        if several or substeps[0].headers[0]["step"] != substeps[1].headers[0]["step"]:
-            return True
-    return False
-
-
-def _half_formats(leader: TapedSide, follower: TapedSide) -> list[dict[str, str | None]]:
-    """The ways in which the follower could round as the leader does, the closest first."""
-    of_follower, of_leader = follower.opening[0], leader.opening[0]
-    seen, own = leader.about["precision"], follower.about["precision"]
-    choices: list[dict[str, str | None]] = []
-    # A sharding wrapper replaces the weights, so only a plain or DDP model can have them cast.
-    is_whole = follower.about["wrappers"].split(", ")[0] in ("none", "DistributedDataParallel")
-    if of_leader.get("half_weights") and not of_follower["half_weights"] and is_whole and own != "fp64":
-        choices.append({"half_weights": of_leader["half_weights"], "autocast": of_leader["autocast"]})
-    return choices + [{"autocast": seen}] * (seen in ("bf16", "fp16") and own in ("fp32", "tf32"))
 
 
 class Pairing:
@@ -298,7 +203,7 @@ class Pairing:
         own = self._jobs.wait(run, lambda own: own.substeps >= len(tape.substeps_of(0)))
         if own is None or own.substeps < len(tape.substeps_of(0)):
             raise ParityError(run.failure or f"The {side} ended before it had finished step {plan.skip}.")
-        if _take_other_substeps(tape, self._jobs.wait(run, lambda own: own.substeps > len(tape.substeps_of(0))) or own):
+        if take_other_substeps(tape, self._jobs.wait(run, lambda own: own.substeps > len(tape.substeps_of(0))) or own):
             self.other_substeps = True
             self._jobs.end_job()
             return None
@@ -319,14 +224,14 @@ class Pairing:
     def _ahead(self, pair: Pair, steps: int) -> int:
         """How many steps further than the other side the leader began."""
         leader, other = pair[:2]
-        if self._aligned or self.same_start or not _start_apart(pair):
+        if self._aligned or self.same_start or not start_apart(pair):
             return 0
         counts = steps_taken(leader.start().state), steps_taken(other.start().state)
         if counts[0] != counts[1]:
             return counts[0] - counts[1]
-        if behind := _steps_before(leader, other):
+        if behind := steps_before(leader, other):
             return -behind
-        return _steps_before(self.free_run(other.label, steps)[0] if other.leader else other, leader)
+        return steps_before(self.free_run(other.label, steps)[0] if other.leader else other, leader)
 
     def _align(self, ahead: str, behind: str, steps: int) -> None:
         self._aligned = True
@@ -349,9 +254,9 @@ class Pairing:
                 logger.info("Starting over, because the %s has split its model by hand.", side)
                 self._jobs.remove_tapes()
                 continue
-            shards = [] if self.same_start else _shards_from_several_seeds(pair)
+            shards = [] if self.same_start else shards_from_several_seeds(pair)
             # A tape cannot be run again, and one seed for all would hide ranks that each shuffle the data.
-            self.same_start |= any(isinstance(self.given[side], Tape) or _reads_other_rows(pair) for side in shards)
+            self.same_start |= any(isinstance(self.given[side], Tape) or reads_other_rows(pair) for side in shards)
             if shards and not (self.same_start or self._one_seed):
                 self._one_seed, why = True, "unseeded ranks began with other shards, so all get one seed"
             elif ahead := self._ahead(pair, steps):
@@ -360,7 +265,7 @@ class Pairing:
                 why = f"the {self._resumed} has resumed {counted(abs(ahead), 'step')} ahead"
             elif self._may_turn_dropout_off and draws_other_numbers(*pair[:2]) and not self._lost_stream(pair):
                 self._may_turn_dropout_off, self.without_dropout = False, True
-                self._with_dropout = _first_microbatch_errors(pair) if _first_masks_agree(pair) else {}
+                self._with_dropout = first_microbatch_errors(pair) if first_masks_agree(pair) else {}
                 why = "the sides cannot draw the same dropout masks, so dropout is turned off"
             else:
                 self._judge_first_microbatch(pair)
@@ -378,7 +283,7 @@ class Pairing:
                 (leader.headers[0], other.headers[0]),
                 coarsest(leader.declared.compute, other.declared.compute),
             )
-            if call := masks_used_differently(errors, _first_microbatch_errors(pair), headers, compute):
+            if call := masks_used_differently(errors, first_microbatch_errors(pair), headers, compute):
                 step = max(self._skips.values())
                 self.dropout_finding = dropout_finding(step, masks_used_differently, module=call[0], error=errors[call])
 
@@ -387,7 +292,7 @@ class Pairing:
         leader, follower = pair[:2]
         if self._probe or self.upcast or not follower.leader or follower.label != "reference":
             return pair
-        for formats in _half_formats(leader, follower):
+        for formats in half_formats(leader, follower):
             pair.finish(self._jobs)
             with contextlib.suppress(ParityError):  # some operators refuse half precision, so the next format is tried
                 followed = self._follow(follower.label, leader, steps, **formats)

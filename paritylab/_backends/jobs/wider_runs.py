@@ -10,7 +10,8 @@ from typing import Any
 
 from paritylab._backends.jobs.backend import AnchoredTapes, TwinJobs
 from paritylab._backends.jobs.judging import JudgedPair
-from paritylab._backends.jobs.pairing import NoUpcastRun, Pair, Pairing
+from paritylab._backends.jobs.pair import Pair
+from paritylab._backends.jobs.pairing import NoUpcastRun, Pairing
 from paritylab._core import ParityError
 from paritylab._core.formats import is_half
 from paritylab._core.gaps import Gaps
