@@ -13,6 +13,7 @@ from paritylab._backends.in_process.inquiry import Inquiry
 from paritylab._core import CARRIED, Key, Kind, ParityError, Place, RunError
 from paritylab._core.interrupting import interruptible
 from paritylab._core.upcast import Upcast
+from paritylab._diagnose.differences import same_option
 from paritylab._diagnose.explaining import Explanation, explain
 from paritylab._instrument.tracing.stack import definition
 from paritylab._launch import torchrun
@@ -66,7 +67,10 @@ class RecipeInvestigator:
         return self.ask(Inspecting(step, key, least_error))
 
     def _with_line(self, place: Place, key: Key) -> Place:
-        """The place, with the first line of the recipe's function that differs between the sides."""
+        """The place, with the first line of the recipe's function that weighs the loss, or that differs by side."""
+        if place.part == "loss":
+            lines = definition(self.candidate.loss_weight) or definition(self.candidate.loss)
+            return dataclasses.replace(place, stack=lines)
         fields = {
             Kind.START: ("model", "hooks.after_wrap"),
             Kind.INPUT: ("data", "split"),
@@ -77,9 +81,9 @@ class RecipeInvestigator:
             return getattr(recipe.hooks, name[6:]) if name.startswith("hooks.") else getattr(recipe, name)
 
         own = [function(self.candidate, name) for name in fields]
-        differing = [each for each, name in zip(own, fields) if each is not function(self.reference, name)]
-        lines = [line for each in differing for line in definition(each)]
-        return dataclasses.replace(place, stack=tuple(lines[:1]), suspects=tuple(lines[1:]))
+        differing = [each for each, name in zip(own, fields) if not same_option(each, function(self.reference, name))]
+        lines = tuple(line for each in differing for line in definition(each))
+        return dataclasses.replace(place, stack=lines[:1], suspects=lines[1:])
 
     def locate(self, finding: Finding, key: Key, coarsest_format: str = "") -> Place:
         """`coarsest_format` is not needed here, since the workers read the formats from the recipes."""

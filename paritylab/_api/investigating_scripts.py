@@ -20,7 +20,6 @@ from paritylab._core import EPSILON, GRADIENTS, Key, Kind, ParityError, Place, R
 from paritylab._core.upcast import Upcast
 from paritylab._diagnose.dropout import is_about_dropout
 from paritylab._diagnose.explaining import Explanation
-from paritylab._diagnose.patterns import Pattern
 from paritylab._instrument.taping.plan import Probe
 from paritylab._judge.rules.state import not_restored
 from paritylab._launch.budget import Footprint
@@ -127,9 +126,6 @@ class ScriptInvestigator:
         place = place_of_difference(finding, key)
         if is_about_dropout(finding):  # a rerun has dropout turned off, so tracing its passes would show nothing
             place = Place(step=finding.step, part="unknown", cause=finding.cause)
-        elif finding.signature == Pattern.LOSS_WEIGHT.value:
-            # Tracing would blame the first operator that the weighted gradient reaches, often inside the model.
-            place = Place(step=finding.step, part="loss", cause=finding.cause)
         if place and any(isinstance(each, Tape) for each in self.given.values()):
             return place
         in_passes = key.kind in _IN_PASSES
@@ -160,7 +156,7 @@ class ScriptInvestigator:
             return
         export = functools.partial(self._rerun, "write_reproducer()", finding.step, key, Rerun.exported, exports=True)
         with contextlib.suppress(ParityError):  # not every module can be saved, and then the whole scripts must do
-            if key.kind in _IN_PASSES and not is_about_dropout(finding):
+            if key.kind in _IN_PASSES and not (is_about_dropout(finding) or place_of_difference(finding, key)):
                 place = self._in_passes(finding, key, coarsest_format)
                 if place.part == "module" and place.module:
                     sides = export(module="" if place.module == ROOT else place.module, call=place.call)

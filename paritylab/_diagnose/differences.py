@@ -1,6 +1,9 @@
 """The options in which two recipes differ, one switch at a time."""
 
 import dataclasses
+import functools
+import operator
+import types
 from typing import Any
 
 from paritylab.engines import DDP, Engine, Plain
@@ -31,13 +34,38 @@ def options_shown(recipe: Recipe) -> dict[str, str]:
     return {name: shown(getattr(recipe, name)) for name in _RECIPE_FIELDS}
 
 
-def _same(first: Any, second: Any) -> bool:
-    comparable = is_literal(first) or isinstance(first, Hooks)
-    return first is second or (comparable and type(first) is type(second) and first == second)
+def _made_from(value: Any) -> dict[Any, Any] | None:
+    """All that decides what a function, a partial or a set of hooks does. None for any other value."""
+    if isinstance(value, Hooks):
+        return vars(value)
+    if isinstance(value, functools.partial):
+        return dict(enumerate((value.func, *value.args))) | value.keywords
+    if not isinstance(value, types.FunctionType):
+        return None
+    cells = [cell.cell_contents if cell != types.CellType() else cell for cell in value.__closure__ or ()]
+    held = (value.__code__, value.__globals__, *cells, *(value.__defaults__ or ()))
+    return dict(enumerate(held)) | vars(value) | (value.__kwdefaults__ or {})
+
+
+def same_option(first: Any, second: Any, enclosing: tuple[int, ...] = ()) -> bool:
+    """Each call of a function such as `make_recipe()` makes new lambdas, so identity alone would call them different.
+
+    `enclosing` ends the search at a function that refers to itself.
+    """
+    if first is second:
+        return True
+    if type(first) is not type(second) or id(first) in enclosing:
+        return False
+    if is_literal(first):
+        return bool(first == second)
+    own, other = _made_from(first), _made_from(second)
+    if own is None or other is None or own.keys() != other.keys():
+        return False
+    return all(same_option(own[key], other[key], (*enclosing, id(first))) for key in own)
 
 
 def differing_fields(reference: Recipe, candidate: Recipe) -> list[str]:
-    return [name for name in _RECIPE_FIELDS if not _same(getattr(reference, name), getattr(candidate, name))]
+    return [name for name in _RECIPE_FIELDS if not same_option(getattr(reference, name), getattr(candidate, name))]
 
 
 def title_of(reference: Recipe, candidate: Recipe) -> str:
@@ -50,7 +78,8 @@ def title_of(reference: Recipe, candidate: Recipe) -> str:
 
 def shared_hooks(reference: Recipe, candidate: Recipe) -> list[str]:
     """A note, if both sides run a hook."""
-    both = [f"{n}={shown(f)}" for n, f in vars(reference.hooks).items() if f and f is vars(candidate.hooks)[n]]
+    own, other = vars(reference.hooks), vars(candidate.hooks)
+    both = [f"{name}={shown(hook)}" for name, hook in own.items() if hook and same_option(hook, other[name])]
     return [f"Both sides run the hook {' and '.join(both)}, so a fault in it cannot show."] if both else []
 
 
@@ -92,7 +121,8 @@ def switches(reference: Recipe, candidate: Recipe) -> dict[str, Any]:
             old = _plain_engine(old, new)
             found |= {} if old is reference.engine else {"engine": old}
         if name in ("engine", "hooks"):
-            found |= {f"{name}.{key}": value for key, value in vars(new).items() if value != getattr(old, key)}
+            same = operator.eq if name == "engine" else same_option
+            found |= {f"{name}.{key}": own for key, own in vars(new).items() if not same(own, getattr(old, key))}
         else:
             found[name] = new
     return found

@@ -6,6 +6,7 @@ from typing import Any
 
 from paritylab._core import Key, Kind, Line, Place
 from paritylab._core.site import Direction, Part
+from paritylab._diagnose.patterns import Pattern
 from paritylab._instrument.tracing.trace import LOSS_GATE, Gate, Role, Scope
 from paritylab._locate.backward import Backward
 from paritylab._locate.calls import crossing_of, on_same_line, other_numbers
@@ -110,7 +111,10 @@ def place_of(step: int, found: list[Departure], with_operators: bool = True) -> 
 
 
 def place_of_difference(finding: Finding, key: Key) -> Place | None:
-    """The place of a finding in the start, the input or a setting, which needs no rerun. None for others."""
+    """The place of a finding in the start, the input, a setting or the loss's weights. None if it takes tracing."""
+    if finding.signature == Pattern.LOSS_WEIGHT.value:
+        # Tracing would blame the first operator that the weighted gradient reaches, often inside the model.
+        return Place(step=finding.step, part="loss", cause=finding.cause)
     parts: dict[Kind, Part] = {Kind.START: "start", Kind.INPUT: "input", Kind.SETTING: "optimizer"}
     if key.kind not in parts:
         return None

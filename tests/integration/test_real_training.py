@@ -270,6 +270,29 @@ def test_loss_weight_is_blamed_only_if_other_weights_would_mend_it(loss, signatu
     assert (where(result)[0], result.first.signature) == (0, signature), result
 
 
+class LossInside(nn.Linear):
+    def forward(self, batch):
+        labels = torch.where(batch[:, 0] > 0, batch[:, 1:9].argmax(1), -100)
+        return nn.functional.cross_entropy(super().forward(batch), labels)
+
+
+def own_loss(model, batch):
+    return model(batch)
+
+
+def equal_weights(part):
+    return 1
+
+
+@pytest.mark.parametrize(("loss_weight", "blamed"), [("rows", own_loss), (equal_weights, equal_weights)])
+def test_a_wrong_loss_weight_is_located_in_the_recipe_and_not_in_the_model(loss_weight, blamed):
+    recipe = BASE.replace(model=lambda: LossInside(12, 8), loss=own_loss, loss_weight=loss_weight)
+    result = compare(recipe, recipe.replace(microbatches=2), 1, device="cpu")
+    assert result.first.signature == "loss weight", result
+    site = result.locate()
+    assert (site.part, site.module, site.line) == ("loss", None, blamed.__code__.co_firstlineno), site
+
+
 @pytest.mark.parametrize("candidate", [SPLIT, BASE.replace(engine=FSDP2())], ids=["microbatches", "shards"])
 def test_noise_is_not_blamed_on_a_split_or_a_shard_that_happens_to_be_there(candidate):
     result = compare(BASE, plant(candidate, "noisy-gradient", tensor="0.weight", size=0.01), 1, device="cpu")
