@@ -4,6 +4,7 @@ Inside `forked_jobs()`, a Script whose command is `python ...` or `torchrun --np
 processes with the real hooks and sandbox. Only the interpreter's start and the launcher are left out.
 """
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -47,6 +48,7 @@ def _rank(words, variables):
 
 
 def _job(words, ranks, environment, folder, output, sandbox):
+    gc.freeze()  # or each full collection would copy all the server's pages
     os.setsid()
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)

@@ -40,7 +40,7 @@ def outcome(result):
         ("buffer", ("diverged", 2, "buffer", "norm.running_var")),
     ],
 )
-def test_a_recipe_and_its_script_get_the_same_verdict_step_and_tensor(fault, expected):
+def test_a_recipe_and_its_script_get_the_same_verdict_step_and_tensor(fault, expected, forked):
     as_recipe = compare(same_training.recipe(), same_training.recipe(fault), same_training.STEPS, device="cpu")
     as_script = compare(script(), script(fault), same_training.STEPS)
     assert outcome(as_recipe) == expected, as_recipe
@@ -49,11 +49,12 @@ def test_a_recipe_and_its_script_get_the_same_verdict_step_and_tensor(fault, exp
 
 
 @pytest.mark.parametrize("habit", ["scaled by hand", "negated by hand", "given a gradient"])
-def test_a_loss_in_other_units_is_clean(habit):
+def test_a_loss_in_other_units_is_clean(habit, forked):
     result = compare(script(), script(habit), same_training.STEPS)
     assert result.verdict == "rounding" and "The losses" in " ".join(result.not_checked), result
 
 
+@FAST
 def test_the_log_names_each_run_and_kept_tapes_are_judged_again_offline(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PARITYLAB_KEEP_TAPES", str(tmp_path))
     with caplog.at_level(logging.INFO, logger="paritylab"):
