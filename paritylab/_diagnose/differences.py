@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import types
 from typing import Any
 
@@ -35,9 +34,7 @@ def options_shown(recipe: Recipe) -> dict[str, str]:
 
 
 def _made_from(value: Any) -> dict[Any, Any] | None:
-    """All that decides what a function, a partial or a set of hooks does. None for any other value."""
-    if isinstance(value, Hooks):
-        return vars(value)
+    """All that decides what a function or a partial does. None for any other value."""
     if isinstance(value, functools.partial):
         return dict(enumerate((value.func, *value.args))) | value.keywords
     if not isinstance(value, types.FunctionType):
@@ -58,10 +55,19 @@ def same_option(first: Any, second: Any, enclosing: tuple[int, ...] = ()) -> boo
         return False
     if is_literal(first):
         return bool(first == second)
+    if isinstance(first, Hooks):
+        return not _changed_in(first, second)
     own, other = _made_from(first), _made_from(second)
     if own is None or other is None or own.keys() != other.keys():
         return False
     return all(same_option(own[key], other[key], (*enclosing, id(first))) for key in own)
+
+
+def _changed_in(old: Any, new: Any) -> dict[str, Any]:
+    """Of two engines or two sets of hooks. `!=` comes first, since each `trainer.log` is a new but equal object."""
+    return {
+        key: own for key, own in vars(new).items() if own != (was := getattr(old, key)) and not same_option(own, was)
+    }
 
 
 def differing_fields(reference: Recipe, candidate: Recipe) -> list[str]:
@@ -121,8 +127,7 @@ def switches(reference: Recipe, candidate: Recipe) -> dict[str, Any]:
             old = _plain_engine(old, new)
             found |= {} if old is reference.engine else {"engine": old}
         if name in ("engine", "hooks"):
-            same = operator.eq if name == "engine" else same_option
-            found |= {f"{name}.{key}": own for key, own in vars(new).items() if not same(own, getattr(old, key))}
+            found |= {f"{name}.{key}": value for key, value in _changed_in(old, new).items()}
         else:
             found[name] = new
     return found

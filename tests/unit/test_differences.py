@@ -56,3 +56,9 @@ def test_functions_that_call_themselves_count_as_different():
         return countdown
 
     assert not same_option(recursive(), recursive())
+
+
+def test_a_method_of_one_object_is_the_same_hook():
+    first, second = [], []
+    assert same_option(Hooks(after_step=first.append), Hooks(after_step=first.append))
+    assert not same_option(Hooks(after_step=first.append), Hooks(after_step=second.append))
